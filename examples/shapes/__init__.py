@@ -1,0 +1,1 @@
+"""A small Mask R-CNN that learns to segment overlapping shapes."""
