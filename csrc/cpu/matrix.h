@@ -1,0 +1,142 @@
+// Moving between a strided matrix and vectors that each hold one of its columns. With channels as
+// the rows, this is how every layout reaches the pooling loops, which have channels in their lanes.
+#pragma once
+
+#include "storage.h"
+
+namespace torchroi {
+namespace {
+
+struct Matrix {
+  void* data;
+  DType dtype;
+  int64_t rows, columns, row_stride, column_stride;
+};
+
+template <class T, class S>
+void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* target, int step) {
+  const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
+  const int64_t column_stride = matrix.column_stride;
+  if (column_stride != 1 || (row_stride == 1 && rows > 1)) {
+    for (int64_t column = 0; column < columns; ++column) {
+      target[column * step] = load<T>(source + column * column_stride, rows, row_stride);
+    }
+    return;
+  }
+  Vec<T> tile[kLanes<T>];
+  if (rows == kLanes<T> && columns >= kLanes<T>) {
+    // The last tile overlaps the one before, which is cheaper than a partial one.
+    for (int64_t next = 0; next < columns; next += kLanes<T>) {
+      const int64_t column = minimum(next, columns - kLanes<T>);
+      const S* from = source + column;
+      TORCHROI_UNROLL
+      for (int row = 0; row < kLanes<T>; ++row, from += row_stride) {
+        tile[row] = load<T>(from);
+      }
+      transpose<T>(tile);
+      Vec<T>* to = target + column * step;
+      TORCHROI_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i, to += step) *to = tile[i];
+    }
+    return;
+  }
+  for (int64_t column = 0; column < columns; column += kLanes<T>) {
+    const int64_t count = columns - column;
+    TORCHROI_UNROLL
+    for (int row = 0; row < kLanes<T>; ++row) {
+      tile[row] = row < rows ? load<T>(source + row * row_stride + column, count) : Vec<T>{};
+    }
+    transpose<T>(tile);
+    TORCHROI_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) {
+      if (i < count) target[(column + i) * step] = tile[i];
+    }
+  }
+}
+
+// One of the target's strides is 1, as it is in every tensor that the ops allocate.
+template <class T, class S>
+void store_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& matrix, S* target) {
+  const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
+  const int64_t column_stride = matrix.column_stride;
+  if (column_stride != 1 || (row_stride == 1 && rows > 1)) {
+    for (int64_t column = 0; column < columns; ++column) {
+      store<T>(target + column * column_stride, source[column * step], rows);
+    }
+    return;
+  }
+  Vec<T> tile[kLanes<T>];
+  if (rows == kLanes<T> && columns >= kLanes<T>) {
+    for (int64_t next = 0; next < columns; next += kLanes<T>) {
+      const int64_t column = minimum(next, columns - kLanes<T>);
+      const Vec<T>* from = source + column * step;
+      TORCHROI_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i, from += step) tile[i] = *from;
+      transpose<T>(tile);
+      S* to = target + column;
+      TORCHROI_UNROLL
+      for (int row = 0; row < kLanes<T>; ++row, to += row_stride) {
+        store<T>(to, tile[row]);
+      }
+    }
+    return;
+  }
+  for (int64_t column = 0; column < columns; column += kLanes<T>) {
+    const int64_t count = columns - column;
+    TORCHROI_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i) {
+      tile[i] = i < count ? source[(column + i) * step] : Vec<T>{};
+    }
+    transpose<T>(tile);
+    TORCHROI_UNROLL
+    for (int row = 0; row < kLanes<T>; ++row) {
+      if (row < rows) store<T>(target + row * row_stride + column, tile[row], count);
+    }
+  }
+}
+
+template <class T>
+TORCHROI_INLINE int vectors_for(int64_t lanes) {
+  return int(ceil_div(lanes, kLanes<T>));
+}
+
+// Column c becomes the `vectors_for(rows)` vectors from target[c * vectors_for(rows)].
+template <class T>
+void load_columns(const Matrix& matrix, Vec<T>* target) {
+  const int step = vectors_for<T>(matrix.rows);
+  visit_storage<T>(matrix.data, matrix.dtype, [&](const auto* source) {
+    for (int i = 0; i < step; ++i) {
+      const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - i * kLanes<T>);
+      load_lane_rows<T>(source + i * kLanes<T> * matrix.row_stride, rows, matrix, target + i, step);
+    }
+  });
+}
+
+template <class T>
+void store_columns(const Vec<T>* source, const Matrix& matrix) {
+  const int step = vectors_for<T>(matrix.rows);
+  const auto store_all = [&](auto* target) {
+    for (int i = 0; i < step; ++i) {
+      const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - i * kLanes<T>);
+      store_lane_rows<T>(source + i, step, rows, matrix,
+                         target + i * kLanes<T> * matrix.row_stride);
+    }
+  };
+  if (matrix.dtype == DType::Int32) return store_all(static_cast<int32_t*>(matrix.data));
+  visit_storage<T>(matrix.data, matrix.dtype, store_all);
+}
+
+inline void fill_zeros(const Matrix& matrix) {
+  const bool by_rows = matrix.column_stride == 1;
+  const int64_t runs = by_rows ? matrix.rows : matrix.columns;
+  const int64_t length = by_rows ? matrix.columns : matrix.rows;
+  const int64_t stride = by_rows ? matrix.row_stride : matrix.column_stride;
+  const int64_t bytes = length * element_bytes(matrix.dtype);
+  if (stride == length) return void(memset(matrix.data, 0, runs * bytes));
+  for (int64_t run = 0; run < runs; ++run) {
+    memset(advance(matrix.data, matrix.dtype, run * stride), 0, bytes);
+  }
+}
+
+}  // namespace
+}  // namespace torchroi

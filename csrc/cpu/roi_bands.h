@@ -1,0 +1,140 @@
+// Backward pooling. A task owns a band of rows in a block of channels, adds up the RoIs that reach
+// it in a fixed order and writes it once: no atomics, and the same sums with any thread count.
+#pragma once
+
+#include "roi_layout.h"
+
+namespace torchroi {
+namespace {
+
+template <class T>
+struct Band {
+  Vec<T>* sums;  // [rows][width][vectors of channels]
+  Span rows;
+  int width;
+};
+
+// `Spreader` provides State and cycles(roi), as a Pooler does, and
+// spread<Vectors>(roi, channels, band, state), which adds one RoI's gradient to a band.
+template <class T, class Spreader>
+class RoiBands {
+ public:
+  RoiBands(const RoiProblem& problem, const RoiLayout& layout, const Spreader& spreader)
+      : problem_(problem), layout_(layout), spreader_(spreader) {}
+
+  void run(Runtime& runtime) {
+    double cycles = 0;
+    for (int64_t roi = 0; roi < problem_.roi_count; ++roi) cycles += spreader_.cycles(roi);
+    for (int level = 0; level < problem_.level_count; ++level) cycles += 2.0 * pixels(level);
+    const int threads = threads_for(runtime, cycles * vectors_for<T>(problem_.channels));
+    const int64_t blocks = ceil_div(problem_.channels, kBlockChannels<T>);
+    plan(threads == 1 ? 1 : ceil_div(4 * threads, blocks * problem_.images));
+    for (int level = 0; level < problem_.level_count; ++level) {
+      const FeatureMap& map = problem_.levels[level];
+      fault_in(runtime, threads, map.data,
+               pixels(level) * problem_.channels * element_bytes(map.dtype));
+    }
+    run_tasks_with<State>(
+        runtime, threads, strips_.size() * blocks, [&](int64_t task, State& state) {
+          const int64_t first = task % blocks * kBlockChannels<T>;
+          run_band(strips_[task / blocks],
+                   {first, minimum<int64_t>(kBlockChannels<T>, problem_.channels - first)}, state);
+        });
+  }
+
+ private:
+  static constexpr int64_t kBandBytes = 640 << 10;
+
+  // A band's rows in every channel, and the RoIs that reach them.
+  struct Strip {
+    int level;
+    int64_t image;
+    Span rows;
+    int64_t begin, end;  // in rois_
+    Span used_rows, used_columns;
+  };
+  struct State {
+    typename Spreader::State spreader;
+    Scratch<Vec<T>> sums;
+  };
+
+  int64_t pixels(int level) const {
+    return problem_.images * problem_.levels[level].height * problem_.levels[level].width;
+  }
+
+  void plan(int64_t least_bands) {
+    const int64_t pixel_bytes =
+        kVectorBytes * minimum(kBlockVectors, vectors_for<T>(problem_.channels));
+    auto group = layout_.groups.begin();
+    for (int level = 0; level < problem_.level_count; ++level) {
+      const FeatureMap& map = problem_.levels[level];
+      const int64_t bands =
+          maximum(least_bands, ceil_div(pixel_bytes * map.width * map.height, kBandBytes));
+      const int band_rows = int(ceil_div(map.height, bands));
+      for (int64_t image = 0; image < problem_.images; ++image) {
+        const bool has_rois =
+            group != layout_.groups.end() && group->level == level && group->image == image;
+        for (int y = 0; y < map.height; y += band_rows) {
+          const int64_t begin = rois_.size();
+          Strip strip{level,  image, {y, minimum(y + band_rows, map.height)}, begin, begin,
+                      {0, 0}, {0, 0}};
+          if (has_rois) collect(*group, strip);
+          strips_.push_back(strip);
+        }
+        group += has_rois;
+      }
+    }
+  }
+
+  void collect(const RoiLayout::Group& group, Strip& strip) {
+    for (int64_t i = group.begin; i < group.end; ++i) {
+      const Footprint& footprint = layout_.footprints[layout_.roi(i)];
+      if (footprint.rows.begin >= strip.rows.end) break;
+      if (!footprint.rows.overlaps(strip.rows)) continue;
+      rois_.push_back(layout_.roi(i));
+      ++strip.end;
+      strip.used_rows = strip.used_rows.joined(footprint.rows.within(strip.rows));
+      strip.used_columns = strip.used_columns.joined(footprint.columns);
+    }
+  }
+
+  void run_band(const Strip& strip, Channels channels, State& state) const {
+    const FeatureMap& map = problem_.levels[strip.level];
+    const int64_t band_pixels = int64_t(strip.rows.size()) * map.width;
+    const Matrix whole = map_matrix(map, strip.image, channels, strip.rows.begin, 0, band_pixels);
+    // Clearing is cheaper than transposing, so a band that is mostly untouched is cleared first.
+    const bool sparse =
+        3 * int64_t(strip.used_rows.size()) * strip.used_columns.size() < band_pixels;
+    if (sparse) fill_zeros(whole);
+    if (strip.begin == strip.end) return;
+    const int vectors = vectors_for<T>(channels.count);
+    const Band<T> band{state.sums.reserve(band_pixels * vectors), strip.rows, map.width};
+    const Span used = strip.used_columns;
+    const auto used_sums = [&](int y) {
+      return band.sums + (int64_t(y - band.rows.begin) * map.width + used.begin) * vectors;
+    };
+    if (!sparse) state.sums.zeros(band_pixels * vectors);
+    for (int y = strip.used_rows.begin; sparse && y < strip.used_rows.end; ++y) {
+      memset(used_sums(y), 0, int64_t(used.size()) * vectors * kVectorBytes);
+    }
+    visit_block_width<T>(channels, [&](auto width) {
+      for (int64_t i = strip.begin; i < strip.end; ++i) {
+        spreader_.template spread<decltype(width)::value>(rois_[i], channels, band, state.spreader);
+      }
+    });
+    if (!sparse) return store_columns<T>(band.sums, whole);
+    for (int y = strip.used_rows.begin; y < strip.used_rows.end; ++y) {
+      store_columns<T>(used_sums(y),
+                       map_matrix(map, strip.image, channels, y, used.begin, used.size()));
+    }
+  }
+
+  const RoiProblem& problem_;
+  const RoiLayout& layout_;
+  const Spreader& spreader_;
+  std::vector<Strip> strips_;
+  std::vector<uint32_t> rois_;
+};
+
+}  // namespace
+}  // namespace torchroi

@@ -1,0 +1,230 @@
+// Note [Three ways to read a map]
+// The forward pooling loops keep channels in their lanes.
+//  - In place: channels-last maps already have them side by side.
+//  - Staged: other maps are transposed, a block of channels at a time, into a ring of rows. RoIs
+//    come in order of their top rows, so each pixel in use is transposed once and stays in cache.
+//  - Planar: with very few channels, or a RoI too tall for the ring, the lanes run along the rows.
+#pragma once
+
+#include "roi_layout.h"
+
+namespace torchroi {
+namespace {
+
+// A block of channels, side by side in each pixel.
+template <class S>
+struct Window {
+  const S* origin;
+  int64_t row_stride, pixel_stride;
+  int row_mask;
+
+  TORCHROI_INLINE const S* row(int y) const { return origin + (y & row_mask) * row_stride; }
+};
+
+// `Pooler` provides:
+//   State                                       scratch memory for one thread
+//   cycles(roi)                                 a rough cost for one vector of channels
+//   prefers_planar(roi, channel_count)
+//   for_each_row(roi, visitor)                  the spans of rows that the RoI reads
+//   pool<Vectors>(roi, channels, window, state)
+//   pool_planar(roi, channels, state)
+template <class T, class Pooler>
+class RoiSweep {
+ public:
+  RoiSweep(const RoiProblem& problem, const RoiLayout& layout, const Pooler& pooler)
+      : problem_(problem), layout_(layout), pooler_(pooler) {}
+
+  // `prepare(threads)` runs first if threads will write to the same pages.
+  template <class Prepare>
+  void run(Runtime& runtime, const Prepare& prepare) {
+    double cycles = 0;
+    for (int64_t roi = 0; roi < problem_.roi_count; ++roi) cycles += pooler_.cycles(roi);
+    const int threads = threads_for(runtime, cycles * vectors_for<T>(problem_.channels));
+    for (const RoiLayout::Group& group : layout_.groups) plan(group, threads);
+    prepare(threads);
+    run_tasks_with<State>(runtime, threads, tasks_.size(), [&](int64_t index, State& state) {
+      const Task& task = tasks_[index];
+      if (task.route == Route::InPlace) return run_in_place(task, state);
+      if (task.route == Route::Staged) return run_staged(task, state);
+      for (int64_t i = task.begin; i < task.end; ++i) {
+        pooler_.pool_planar(rois_[i], task.channels, state.pooler);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kRingBytes = 12 << 20;
+  static constexpr int kTile = kLanes<T>;
+
+  enum class Route { InPlace, Staged, Planar };
+  struct Task {
+    Route route;
+    int64_t begin, end;  // in rois_
+    Channels channels;
+    int stage;
+  };
+  // The pixels that some RoIs read, as runs in order of rows.
+  struct Stage {
+    struct Run {
+      int row;
+      Span columns;
+    };
+    std::vector<Run> runs;
+    Span columns;
+    int ring_rows;
+  };
+  struct State {
+    typename Pooler::State pooler;
+    Scratch<Vec<T>> ring;
+  };
+
+  static bool readable_in_place(const FeatureMap& map) {
+    const bool half = map.dtype == DType::Float16 || map.dtype == DType::BFloat16;
+    return map.channel_stride == 1 && (map.dtype == kDType<T> || (half && sizeof(T) == 4));
+  }
+
+  static int ring_rows_for(int rows) { return 1 << bit_length(maximum(rows, 1) - 1); }
+
+  void plan(const RoiLayout::Group& group, int threads) {
+    const FeatureMap& map = problem_.levels[group.level];
+    const int64_t direct = readable_in_place(map) ? problem_.channels / kLanes<T> * kLanes<T> : 0;
+    const Channels rest{direct, problem_.channels - direct};
+    // Several tasks a thread even out the load; this group gets its share of them.
+    const int64_t wanted =
+        threads == 1 ? 1 : ceil_div(4 * threads * (group.end - group.begin), problem_.roi_count);
+    const int64_t row_bytes =
+        map.width * int64_t(kVectorBytes) * minimum(kBlockVectors, vectors_for<T>(rest.count));
+    const auto is_planar = [&](uint32_t roi) {
+      const int rows = minimum(ring_rows_for(layout_.footprints[roi].rows.size()), map.height);
+      return rows * row_bytes > kRingBytes || pooler_.prefers_planar(roi, rest.count);
+    };
+    if (direct > 0) {
+      add_tasks(Route::InPlace, group, {0, direct}, 4 * wanted, [](uint32_t) { return true; });
+    }
+    if (rest.count == 0) return;
+    add_tasks(Route::Staged, group, rest, wanted, [&](uint32_t roi) { return !is_planar(roi); });
+    add_tasks(Route::Planar, group, rest, 4 * wanted, is_planar);
+  }
+
+  template <class Takes>
+  void add_tasks(Route route, const RoiLayout::Group& group, Channels channels, int64_t wanted,
+                 const Takes& takes) {
+    const int64_t first = rois_.size();
+    for (int64_t i = group.begin; i < group.end; ++i) {
+      if (takes(layout_.roi(i))) rois_.push_back(layout_.roi(i));
+    }
+    const int64_t last = rois_.size();
+    if (first == last) return;
+    // Splitting a staged block's RoIs would transpose rows twice, so channels are split first.
+    const int64_t blocks = ceil_div(channels.count, kBlockChannels<T>);
+    const int64_t parts =
+        route == Route::Staged ? blocks : minimum(blocks, ceil_div(wanted, last - first));
+    const int64_t part_size = ceil_div(blocks, parts) * kBlockChannels<T>;
+    const int64_t rois_per_task = ceil_div(last - first, ceil_div(wanted, parts));
+    for (int64_t begin = first; begin < last; begin += rois_per_task) {
+      const int64_t end = minimum(begin + rois_per_task, last);
+      if (route == Route::Staged) stages_.push_back(plan_stage(begin, end));
+      for (int64_t done = 0; done < channels.count; done += part_size) {
+        const Channels part{channels.first + done, minimum(part_size, channels.count - done)};
+        tasks_.push_back({route, begin, end, part, int(stages_.size()) - 1});
+      }
+    }
+  }
+
+  Stage plan_stage(int64_t begin, int64_t end) {
+    Span rows{0, 0}, columns{0, 0};
+    int tallest = 1;
+    for (int64_t i = begin; i < end; ++i) {
+      const Footprint& footprint = layout_.footprints[rois_[i]];
+      rows = rows.joined(footprint.rows), columns = columns.joined(footprint.columns);
+      tallest = maximum(tallest, footprint.rows.size());
+    }
+    // Whole tiles transpose fastest, and whole cache lines are read anyway.
+    const int width = problem_.levels[layout_.footprints[rois_[begin]].level].width;
+    const int first_tile = columns.begin / kTile,
+              tiles = int(ceil_div(columns.end, kTile)) - first_tile;
+    const auto pixel = [&](int tile) { return minimum((first_tile + tile) * kTile, width); };
+    Stage stage{{}, {pixel(0), pixel(tiles)}, ring_rows_for(tallest)};
+    // Each RoI adds 1 where its tiles begin and -1 where they end.
+    int* steps = steps_.zeros(int64_t(rows.size()) * (tiles + 1));
+    const auto steps_of = [&](int y) { return steps + int64_t(y - rows.begin) * (tiles + 1); };
+    for (int64_t i = begin; i < end; ++i) {
+      const Footprint& footprint = layout_.footprints[rois_[i]];
+      if (footprint.empty()) continue;
+      const int from = footprint.columns.begin / kTile - first_tile;
+      const int to = int(ceil_div(footprint.columns.end, kTile)) - first_tile;
+      pooler_.for_each_row(rois_[i], [&](int y) { ++steps_of(y)[from], --steps_of(y)[to]; });
+    }
+    for (int y = rows.begin; y < rows.end; ++y) {
+      for (int tile = 0, depth = 0; tile <= tiles; ++tile) {
+        const int step = steps_of(y)[tile];
+        if (step == 0) continue;
+        if (depth == 0) stage.runs.push_back({y, {pixel(tile), 0}});
+        if ((depth += step) == 0) stage.runs.back().columns.end = pixel(tile);
+      }
+    }
+    return stage;
+  }
+
+  template <class S>
+  TORCHROI_INLINE void pool(uint32_t roi, Channels block, const Window<S>& window,
+                            State& state) const {
+    visit_block_width<T>(block, [&](auto vectors) {
+      pooler_.template pool<decltype(vectors)::value>(roi, block, window, state.pooler);
+    });
+  }
+
+  void run_in_place(const Task& task, State& state) const {
+    const Footprint& place = layout_.footprints[rois_[task.begin]];
+    const FeatureMap& map = problem_.levels[place.level];
+    void* pixels = pixel_address(map, place.image, task.channels.first, 0, 0);
+    visit_storage<T>(pixels, map.dtype, [&](auto* origin) {
+      using S = std::decay_t<decltype(*origin)>;
+      if constexpr (std::is_same_v<S, T> || (std::is_enum_v<S> && sizeof(T) == 4)) {
+        for (int64_t i = task.begin; i < task.end; ++i) {
+          for (int64_t done = 0; done < task.channels.count; done += kBlockChannels<T>) {
+            const Channels block{task.channels.first + done,
+                                 minimum<int64_t>(kBlockChannels<T>, task.channels.count - done)};
+            pool(rois_[i], block, Window<S>{origin + done, map.row_stride, map.column_stride, -1},
+                 state);
+          }
+        }
+      }
+    });
+  }
+
+  void run_staged(const Task& task, State& state) const {
+    const Stage& stage = stages_[task.stage];
+    const Footprint& place = layout_.footprints[rois_[task.begin]];
+    const FeatureMap& map = problem_.levels[place.level];
+    const int vectors = vectors_for<T>(task.channels.count);
+    // An odd length keeps a column's rows out of each other's cache sets.
+    const int64_t row_vectors = int64_t(stage.columns.size() | 1) * vectors;
+    Vec<T>* ring = state.ring.reserve(minimum(stage.ring_rows, map.height) * row_vectors);
+    Vec<T>* origin = ring - int64_t(stage.columns.begin) * vectors;
+    const Window<T> window{reinterpret_cast<const T*>(origin), row_vectors * kLanes<T>,
+                           vectors * kLanes<T>, stage.ring_rows - 1};
+    auto run = stage.runs.begin();
+    for (int64_t i = task.begin; i < task.end; ++i) {
+      const int needed = layout_.footprints[rois_[i]].rows.end;
+      for (; run != stage.runs.end() && run->row < needed; ++run) {
+        const Span columns = run->columns;
+        load_columns<T>(
+            map_matrix(map, place.image, task.channels, run->row, columns.begin, columns.size()),
+            origin + (run->row & window.row_mask) * row_vectors + int64_t(columns.begin) * vectors);
+      }
+      pool(rois_[i], task.channels, window, state);
+    }
+  }
+
+  const RoiProblem& problem_;
+  const RoiLayout& layout_;
+  const Pooler& pooler_;
+  std::vector<uint32_t> rois_;
+  std::vector<Stage> stages_;
+  std::vector<Task> tasks_;
+  Scratch<int> steps_;
+};
+
+}  // namespace
+}  // namespace torchroi

@@ -1,0 +1,125 @@
+// Every RoI's RoIAlign taps, worked out once and shared by all channels.
+#pragma once
+
+#include "../geometry/sampling.h"
+#include "roi_layout.h"
+
+namespace torchroi {
+namespace {
+
+// Bin b has `taps[starts[b]..starts[b + 1])`.
+template <class T>
+struct AxisTaps {
+  int* starts;
+  Tap<T>* taps;
+
+  TORCHROI_INLINE const Tap<T>* of(int bin) const { return taps + starts[bin]; }
+  TORCHROI_INLINE int count(int bin) const { return starts[bin + 1] - starts[bin]; }
+};
+
+template <class T>
+struct RoiTaps {
+  bool finite;
+  AxisTaps<T> y;  // indexed by row
+  AxisTaps<T> x;  // indexed by place in `columns`
+  // All columns from the first tap to the last, or if those are more than the taps, the taps' own.
+  int* columns;
+  int column_count;
+};
+
+template <class T>
+class TapPlan {
+ public:
+  TapPlan(const RoiAlignProblem& problem, Runtime& runtime) : problem_(problem) {
+    const int64_t count = problem.roi_count;
+    rois_.reserve(count);
+    footprints_.reserve(count);
+    const int threads =
+        threads_for(runtime, 60.0 * count * (problem.bin_rows + problem.bin_columns));
+    arenas_.resize(threads);
+    std::atomic<int> next_arena{0};
+    run_shares(runtime, threads, count,
+               [&](int64_t begin, int64_t end) { build(begin, end, arenas_[next_arena++]); });
+    layout.build<T>(problem, [&](int64_t roi) { return footprints_[roi]; });
+  }
+
+  const RoiTaps<T>& operator[](int64_t roi) const { return rois_[roi]; }
+
+  double cycles(int64_t roi) const {
+    const RoiTaps<T>& taps = rois_[roi];
+    return 100 + 2.0 * taps.y.starts[problem_.bin_rows] * taps.column_count +
+           8.0 * bin_count(problem_);
+  }
+
+  RoiLayout layout;
+
+ private:
+  struct Arena {
+    Scratch<int> ints;
+    Scratch<Tap<T>> taps;
+  };
+
+  // Samples give two taps each, and neighbouring bins share few pixels.
+  static int64_t most_taps(const SampledAxis<T>& axis) {
+    const double by_samples = 2.0 * axis.samples * axis.bins;
+    const double rounding =
+        (std::abs(double(axis.start)) + std::abs(double(axis.bin_size)) * axis.bins) * 1e-6;
+    const double by_pixels =
+        axis.reach().size() + (3 + minimum<double>(rounding, axis.pixels)) * axis.bins;
+    return int64_t(minimum(by_samples, by_pixels));
+  }
+
+  void build(int64_t begin, int64_t end, Arena& arena) {
+    const int rows = problem_.bin_rows, columns = problem_.bin_columns;
+    int64_t tap_count = 0, int_count = 0;
+    for (int64_t roi = begin; roi < end; ++roi) {
+      const auto placed = place_roi<T>(problem_, roi);
+      tap_count += most_taps(placed.y) + most_taps(placed.x);
+      int_count += rows + columns + 2 + most_taps(placed.x);
+    }
+    int* ints = arena.ints.reserve(int_count);
+    Tap<T>* taps = arena.taps.reserve(tap_count);
+    for (int64_t roi = begin; roi < end; ++roi) {
+      auto placed = place_roi<T>(problem_, roi);
+      if (!placed.roi.finite) placed.y.samples = placed.x.samples = 0;
+      RoiTaps<T>& result = rois_[roi];
+      result.finite = placed.roi.finite;
+      const Span y = fill(placed.y, result.y = {ints, taps});
+      ints += rows + 1, taps += result.y.starts[rows];
+      const Span x = fill(placed.x, result.x = {ints, taps});
+      const int x_taps = result.x.starts[columns];
+      result.columns = ints += columns + 1;
+      result.column_count = minimum(x.size(), x_taps);
+      if (x.size() <= x_taps) {
+        std::iota(ints, ints + x.size(), x.begin);
+        for (int i = 0; i < x_taps; ++i) taps[i].index -= x.begin;
+      } else {
+        for (int i = 0; i < x_taps; ++i) ints[i] = std::exchange(taps[i].index, i);
+      }
+      ints += result.column_count, taps += x_taps;
+      footprints_[roi] = {placed.roi.image, placed.roi.level, y, x};
+    }
+  }
+
+  // Returns the pixels that the taps span.
+  static Span fill(const SampledAxis<T> axis, const AxisTaps<T> target) {
+    int count = 0, low = axis.pixels, high = -1;
+    for (int bin = 0; bin < axis.bins; ++bin) {
+      target.starts[bin] = count;
+      axis.for_each_tap(bin, [&](int pixel, T weight) {
+        target.taps[count++] = {pixel, weight};
+        low = minimum(low, pixel), high = maximum(high, pixel);
+      });
+    }
+    target.starts[axis.bins] = count;
+    return count ? Span{low, high + 1} : Span{0, 0};
+  }
+
+  const RoiAlignProblem& problem_;
+  Scratch<RoiTaps<T>> rois_;
+  Scratch<Footprint> footprints_;
+  std::vector<Arena> arenas_;
+};
+
+}  // namespace
+}  // namespace torchroi

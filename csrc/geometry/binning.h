@@ -1,0 +1,54 @@
+// RoIPool's bin edges, in exact integer arithmetic, and its choice of maximum.
+#pragma once
+
+#include "roi.h"
+
+namespace torchroi {
+namespace {
+
+struct BinnedAxis {
+  int64_t start;
+  int64_t quotient;    // of the length by the bin count, kept apart so that no product overflows
+  uint32_t remainder;  // of the same
+  int bins, pixels;
+
+  template <class T>
+  static TORCHROI_INLINE BinnedAxis place(T low, T high, int bins, int pixels) {
+    low = std::round(low), high = maximum(low, std::round(high));
+    // Shrinking far corners together keeps every bin edge on its side of the map.
+    while (maximum(-low, high) > T(0x1p60)) low = shrink(low), high = shrink(high);
+    const int64_t length = int64_t(high) - int64_t(low) + 1;
+    return {int64_t(low), length / bins, uint32_t(length % bins), bins, pixels};
+  }
+
+  TORCHROI_INLINE Span bin(int index) const { return {edge(index, 0), edge(index + 1, bins - 1)}; }
+  TORCHROI_INLINE Span reach() const { return {edge(0, 0), edge(bins, 0)}; }
+
+  TORCHROI_INLINE int edge(int index, int round_up) const {
+    // There are at most 2^16 bins, so this sum fits.
+    const uint32_t extra = (uint32_t(index) * remainder + uint32_t(round_up)) / uint32_t(bins);
+    return int(clamp<int64_t>(start + index * quotient + extra, 0, pixels));
+  }
+
+  template <class T>
+  static TORCHROI_INLINE T shrink(T corner) {
+    return std::abs(corner) > T(0x1p30) ? corner * T(0.5) : corner;
+  }
+};
+
+template <class T>
+TORCHROI_INLINE PlacedRoi<T, BinnedAxis> place_roi(const RoiPoolProblem& problem, int64_t index) {
+  const Roi<T> roi = read_roi<T>(problem, index);
+  const FeatureMap& map = problem.levels[0];
+  return {roi, BinnedAxis::place(roi.y1, roi.y2, problem.bin_rows, map.height),
+          BinnedAxis::place(roi.x1, roi.x2, problem.bin_columns, map.width)};
+}
+
+// Whether `value` replaces an earlier `best`. The first maximum stays, and NaN beats every number.
+template <class V>
+TORCHROI_INLINE auto beats(const V& value, const V& best) {
+  return ((value <= best) == 0) & (best == best);
+}
+
+}  // namespace
+}  // namespace torchroi

@@ -1,0 +1,122 @@
+// RoIAlign along one axis. Averaged bilinear sampling is separable: a bin's weight on a pixel is
+// the product of its weights, here called taps, on that pixel's row and on its column.
+#pragma once
+
+#include "roi.h"
+
+namespace torchroi {
+namespace {
+
+template <class T>
+struct Tap {
+  int index;
+  T weight;
+};
+
+template <class T>
+struct SampledAxis {
+  // With more samples than this in a bin, those off the map are skipped without being visited.
+  static constexpr int kMostVisitedSamples = 1024;
+
+  T start, bin_size;
+  T samples;  // per bin; a whole number, but it may exceed every integer type
+  T growth;   // the derivative of the sampled length by the box's length
+  int bins, pixels;
+  // While `moving`, taps are derivatives: `start` changes at `drift` and `bin_size` at `stretch`.
+  bool moving;
+  T drift, stretch;
+
+  static TORCHROI_INLINE SampledAxis place(const RoiAlignProblem& problem, T low, T high, int bins,
+                                           int pixels) {
+    const T shift = problem.aligned ? T(0.5) : T(0);
+    const T start = low - shift, length = (high - shift) - start;
+    const T growth = problem.aligned || length > 1 ? T(1) : length == 1 ? T(0.5) : T(0);
+    const T bin_size = (growth == 0 ? T(1) : length) / T(bins);
+    const T samples = problem.sampling_ratio > 0 ? T(problem.sampling_ratio) : std::ceil(bin_size);
+    return {start, bin_size, maximum(samples, T(0)), growth, bins, pixels, false, 0, 0};
+  }
+
+  TORCHROI_INLINE void move(T low_velocity, T high_velocity) {
+    moving = true;
+    drift = low_velocity;
+    stretch = growth * (high_velocity - low_velocity) / T(bins);
+  }
+
+  // Holds every tap. The margin covers the rounding of sample positions.
+  TORCHROI_INLINE Span reach() const {
+    const T end = start + T(bins) * bin_size;
+    const T margin = (std::abs(start) + std::abs(end)) * T(1e-6);
+    const T low = clamp(minimum(start, end) - margin, T(0), T(pixels - 1));
+    const T high = clamp(maximum(start, end) + margin, T(0), T(pixels - 1));
+    return {int(low), minimum(int(high) + 2, pixels)};
+  }
+
+  // Calls `emit(pixel, weight)` for each pixel with a weight in the bin, in rising order. Pixels
+  // of weight zero are left out, so that an infinity there does not turn into NaN.
+  template <class Emit>
+  TORCHROI_INLINE void for_each_tap(int bin, const Emit& emit) const {
+    const Run run = samples_to_visit(bin);
+    const T share = T(1) / samples;
+    int pending = -2;
+    T weight = 0, next_weight = 0;
+    // One step past the last sample flushes what is pending.
+    for (int visited = 0; visited <= run.count; ++visited) {
+      const bool done = visited == run.count;
+      const T ordinal = T(bin_size < 0 ? run.count - 1 - visited : visited) + T(0.5);
+      const T position = run.origin + ordinal * run.length / run.samples;
+      if (!done && !(position >= T(-1) && position <= T(pixels))) continue;
+      const T clamped = clamp(position, T(0), T(pixels - 1));
+      const int pixel = done ? pending + 2 : int(clamped);
+      for (const int end = minimum(pixel, pending + 2); pending < end; ++pending) {
+        if (weight != 0) emit(pending, weight);
+        weight = next_weight, next_weight = 0;
+      }
+      pending = pixel;
+      if (!moving) {
+        const T fraction = clamped - T(pixel);
+        weight += (T(1) - fraction) * share, next_weight += fraction * share;
+      } else if (position >= 0 && pixel < pixels - 1) {
+        const T velocity = drift + (T(bin) + (run.skipped + ordinal) * share) * stretch;
+        weight -= velocity * share, next_weight += velocity * share;
+      }
+    }
+  }
+
+  // Sample i of `count` lies at origin + (i + 0.5) * length / samples.
+  struct Run {
+    T origin, length, samples, skipped;
+    int count;
+  };
+
+  TORCHROI_INLINE Run samples_to_visit(int bin) const {
+    if (samples <= T(kMostVisitedSamples)) {
+      return {start + T(bin) * bin_size, bin_size, samples, 0, int(samples)};
+    }
+    // Only adaptive sampling gets here, so samples are just under a pixel apart.
+    const double step = double(bin_size) / double(samples);
+    const double low = double(start) + bin * double(bin_size);
+    const double before = clamp(std::floor((-2 - low) / step), 0.0, double(samples));
+    const double origin = low + before * step;
+    const double count = minimum(double(samples) - before, std::ceil((pixels + 1 - origin) / step));
+    return {T(origin), T(step), 1, T(before), int(clamp(count, 0.0, 2.0 * pixels + 8))};
+  }
+};
+
+template <class T>
+TORCHROI_INLINE PlacedRoi<T, SampledAxis<T>> place_roi(const RoiAlignProblem& problem,
+                                                       int64_t index) {
+  const Roi<T> roi = read_roi<T>(problem, index);
+  const FeatureMap& map = problem.levels[roi.level];
+  auto y = SampledAxis<T>::place(problem, roi.y1, roi.y2, problem.bin_rows, map.height);
+  auto x = SampledAxis<T>::place(problem, roi.x1, roi.x2, problem.bin_columns, map.width);
+  if (problem.moving_axis != MovingAxis::None) {
+    const T* velocity = static_cast<const T*>(problem.velocities) + 4 * index;
+    const T scale = T(map.scale);
+    if (problem.moving_axis == MovingAxis::X) x.move(velocity[0] * scale, velocity[2] * scale);
+    if (problem.moving_axis == MovingAxis::Y) y.move(velocity[1] * scale, velocity[3] * scale);
+  }
+  return {roi, y, x};
+}
+
+}  // namespace
+}  // namespace torchroi

@@ -1,0 +1,13 @@
+"""Annotations that both TorchScript and type checkers understand."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+__all__ = ["BroadcastingList2"]
+
+# TorchScript knows this annotation by its name: one value, or a pair.
+if TYPE_CHECKING:
+    _T = TypeVar("_T")
+    BroadcastingList2: TypeAlias = _T | Sequence[_T]
+else:
+    from torch.jit.annotations import BroadcastingList2
