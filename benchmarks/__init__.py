@@ -1,0 +1,1 @@
+"""Speed and memory measurements of torchroi; docs/benchmarks.md has the commands."""

@@ -1,0 +1,114 @@
+"""Measure how each op's time and memory grow with ten times the work, and whether it leaks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from benchmarks import measure, records
+from benchmarks.cases import BOTH, Case, Contest
+from benchmarks.every_op import SMALL_CASES
+from benchmarks.measure import MB
+from benchmarks.records import duration, figure, megabytes
+from benchmarks.rows import cpu_rows
+
+FACTOR = 10
+MOST_GROWTH = 12
+THREAD_SCRATCH = 16 * MB
+MOST_LEAKED = 1 * MB  # over 100,000 calls, less than malloc's smallest block a call
+
+
+def _measure_size(case: Case, seconds: float) -> dict[str, Any]:
+    contest = Contest(case)
+    before = measure.resident_bytes()
+    returned = measure.bytes_in(contest.ours())
+    retained = measure.resident_bytes() - before
+    scratch = THREAD_SCRATCH * torch.get_num_threads()
+    allowed = max((contest.bytes_read + returned) // 4, scratch)
+    if case.settings.get("op") == "roi_pool" and case.passes == BOTH:
+        allowed += 4 * contest.gradient.numel()  # the argmax
+    return {
+        "time": measure.time_call(contest.ours, "cpu", seconds),
+        "floor": contest.time_floor(seconds / 4),
+        "peak_extra_bytes": measure.peak_extra_bytes(contest.ours, "cpu"),
+        "allowed_extra_bytes": allowed,
+        "retained_bytes": retained,
+    }
+
+
+def measure_growth(case: Case, seconds: float) -> dict[str, Any]:
+    usual, large = _measure_size(case, seconds), _measure_size(case.scaled(FACTOR), seconds)
+    if case.builder.__name__.endswith(("nms", "match_boxes")):
+        # These need working memory in proportion to the boxes, beside outputs that can be tiny.
+        linear = MOST_GROWTH * usual["peak_extra_bytes"]
+        large["allowed_extra_bytes"] = max(large["allowed_extra_bytes"], linear)
+    growth = large["time"]["median"] / usual["time"]["median"]
+    rules = {
+        "time": growth <= MOST_GROWTH,
+        "peak": all(s["peak_extra_bytes"] <= s["allowed_extra_bytes"] for s in (usual, large)),
+        "retained": large["retained_bytes"] <= THREAD_SCRATCH * torch.get_num_threads(),
+    }
+    missed = [rule for rule, met in rules.items() if not met]
+    return {"usual": usual, "large": large, "growth": growth, "missed": missed}
+
+
+def measure_leak(case: Case, calls: int) -> dict[str, Any]:
+    call = Contest(case).ours
+    resident = []
+    for repeats in (calls // 100 + 1, calls):  # the first round fills caches and free lists
+        for _ in range(repeats):
+            call()
+        resident.append(measure.resident_bytes())
+    gained = resident[1] - resident[0]
+    return {"calls": calls, "gained_bytes": gained, "missed": ["leak"] * (gained > MOST_LEAKED)}
+
+
+def _verdict(record: dict[str, Any]) -> str:
+    return f"MISSED: {', '.join(record['missed'])}" if record["missed"] else "met"
+
+
+def _growth_cells(record: dict[str, Any]) -> list[str]:
+    usual, large = record["usual"], record["large"]
+    return [
+        f"{duration(usual['time']['median'])} → {duration(large['time']['median'])}",
+        f"{figure(record['growth'])}×",
+        f"{figure(large['floor']['median'] / usual['floor']['median'])}×",
+        f"{megabytes(usual['peak_extra_bytes'])} → {megabytes(large['peak_extra_bytes'])}",
+        megabytes(max(0, large["retained_bytes"])),
+    ]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = records.command_line("benchmarks.growth", __doc__, seconds=0.3)
+    parser.add_argument(
+        "--calls",
+        type=records.positive_int,
+        default=100_000,
+        help="small calls of each op in the search for leaks (default: %(default)s)",
+    )
+    args = parser.parse_args(argv)
+    torch.set_num_threads(records.THREADS)
+    rows = [row for row in cpu_rows() if row.headline and args.only.search(row.name)]
+    small = {op: case for op, case in SMALL_CASES.items() if args.only.search(op)}
+    if not rows and not small:
+        parser.error(f"--only {args.only.pattern} matches no op")
+
+    growths, leaks = {}, {}
+    header = ["Work", "Time", "Growth", "Floor's growth", "Extra memory", "Left behind", "Rules"]
+    print(records.table_head(header))
+    for row in rows:
+        growths[row.name] = record = measure_growth(row.case, args.seconds)
+        print(records.table_row([row.name, *_growth_cells(record), _verdict(record)]), flush=True)
+    print(f"\n{records.table_head(['Op', f'Resident gain over {args.calls:,} calls', 'Rule'])}")
+    for op, case in small.items():
+        leaks[op] = record = measure_leak(case, args.calls)
+        gained = f"{record['gained_bytes'] // 1024} kB"
+        print(records.table_row([op, gained, _verdict(record)]), flush=True)
+
+    records.save(
+        args.json, {"environment": records.environment(), "growth": growths, "leaks": leaks}
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Time every op against torchvision on random cases, and list the worst ratios first."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from benchmarks import measure, records
+from benchmarks.cases import Contest, compare
+from benchmarks.random_cases import Drawn, draw
+from benchmarks.records import duration, figure
+
+LEAST_SPEEDUP = 2
+
+
+def _beside_torchvision(drawn: Drawn, seconds: float) -> dict[str, Any]:
+    comparison = compare(Contest(drawn.case), {"torchvision"}, seconds)
+    record = {"number": drawn.number, "case": str(drawn), **asdict(comparison)}
+    if comparison.ours is not None:
+        record["speedup"] = comparison.rivals["torchvision"]["median"] / comparison.ours["median"]
+    return record
+
+
+def _alone(drawn: Drawn, seconds: float) -> dict[str, Any]:
+    """Work up to the full size, and stop short of it where quadratic time would take minutes."""
+    for factor in (1 / 64, 1 / 16, 1 / 4, 1):
+        case = drawn.case.scaled(factor)
+        timing = measure.time_call(Contest(case).ours, "cpu", seconds if factor == 1 else 0)
+        if timing["median"] > 0.1:
+            break
+    return {
+        "number": drawn.number,
+        "case": str(replace(drawn, case=case)),
+        "ours": timing,
+        "seconds_per_box": timing["median"] / case.settings["count"],
+        "stopped_short": factor < 1,
+    }
+
+
+def _ratio_line(record: dict[str, Any]) -> str:
+    ours, theirs = record["ours"]["median"], record["rivals"]["torchvision"]["median"]
+    return f"{figure(record['speedup'])}× ({duration(ours)} against {duration(theirs)})"
+
+
+def _alone_line(record: dict[str, Any]) -> str:
+    note = ", stopped short" if record["stopped_short"] else ""
+    per_box = figure(record["seconds_per_box"] * 1e9)
+    return f"{per_box} ns a box ({duration(record['ours']['median'])}{note})"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = records.command_line("benchmarks.sweep", __doc__, seconds=0.02)
+    parser.add_argument("--cases", type=records.positive_int, default=540, help="how many to draw")
+    parser.add_argument("--case", type=int, nargs="+", metavar="N", help="run these cases alone")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--top", type=records.positive_int, default=30, help="how many to list")
+    args = parser.parse_args(argv)
+    cases = [draw(number, args.seed) for number in args.case or range(args.cases)]
+    cases = [drawn for drawn in cases if args.only.search(str(drawn))]
+    if not cases:
+        parser.error(f"--only {args.only.pattern} matches no case")
+
+    results = []
+    for position, drawn in enumerate(cases, 1):
+        print(f"\r[{position}/{len(cases)}] case {drawn.number}", end="", file=sys.stderr)
+        torch.set_num_threads(drawn.threads)
+        results.append((_alone if drawn.alone else _beside_torchvision)(drawn, args.seconds))
+    print(file=sys.stderr)
+
+    refused = [record for record in results if record["ours"] is None]
+    ratios = sorted((r for r in results if "speedup" in r), key=lambda r: r["speedup"])
+    alone = sorted(
+        (r for r in results if "seconds_per_box" in r), key=lambda r: -r["seconds_per_box"]
+    )
+    for title, listed, headline in (
+        ("Refused: differs from torchvision", refused, lambda r: r["disagreements"]["torchvision"]),
+        ("Worst speed-ups over torchvision", ratios[: args.top], _ratio_line),
+        ("Too large for torchvision, so unchecked; slowest first", alone[: args.top], _alone_line),
+    ):
+        if listed:
+            print(f"\n{title}")
+        for record in listed:
+            print(f"--case {record['number']}: {headline(record)}: {record['case']}")
+
+    environment = records.environment() | {"threads": "by case"}
+    slow = sum(record["speedup"] < LEAST_SPEEDUP for record in ratios)
+    median = f", median {figure(ratios[len(ratios) // 2]['speedup'])}×" if ratios else ""
+    print(
+        f"\n{environment['instruction_set']}, seed {args.seed}: {slow} of {len(ratios)} ratios"
+        f" under {LEAST_SPEEDUP}×{median}; {len(alone)} timed alone; {len(refused)} refused"
+    )
+    lists = {"refused": refused, "ratios": ratios, "alone": alone}
+    records.save(args.json, {"environment": environment, "seed": args.seed, **lists})
+    return int(bool(refused))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
