@@ -1,0 +1,94 @@
+// Launching kernels, and the warp operations that they share.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "../backend.h"
+#include "../geometry/arithmetic.h"
+#include "stream.h"
+
+#define TORCHROI_DEVICE __device__ __forceinline__
+
+extern __shared__ __align__(16) char torchroi_shared_memory[];
+
+namespace torchroi {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+struct NoSharedMemory {};
+
+inline void check_cuda(cudaError_t status) {
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
+
+// A kernel is a struct of arguments with kThreads, a type Shared, and operator()(block, shared).
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads)
+    run_blocks(const __grid_constant__ Kernel kernel, int64_t first_block) {
+  kernel(first_block + blockIdx.x,
+         *reinterpret_cast<typename Kernel::Shared*>(torchroi_shared_memory));
+}
+
+// Runs any number of blocks, on the current stream.
+template <class Kernel>
+void launch(const Kernel& kernel, int64_t blocks) {
+  static_assert(sizeof(typename Kernel::Shared) <= 48 << 10);
+  constexpr int64_t kMostBlocks = 1 << 30;
+  cudaLaunchConfig_t config{};
+  config.blockDim = dim3(Kernel::kThreads);
+  config.dynamicSmemBytes = sizeof(typename Kernel::Shared);
+  config.stream = current_stream();
+  for (int64_t first = 0; first < blocks; first += kMostBlocks) {
+    config.gridDim = dim3(unsigned(minimum(blocks - first, int64_t(kMostBlocks))));
+    check_cuda(cudaLaunchKernelEx(&config, run_blocks<Kernel>, kernel, first));
+  }
+}
+
+inline void fill_bytes(void* data, int value, int64_t bytes) {
+  check_cuda(cudaMemsetAsync(data, value, bytes, current_stream()));
+}
+
+TORCHROI_DEVICE int thread_index() {
+  return int(threadIdx.x);
+}
+TORCHROI_DEVICE int lane_index() {
+  return int(threadIdx.x % kWarp);
+}
+TORCHROI_DEVICE int warp_index() {
+  return int(threadIdx.x / kWarp);
+}
+TORCHROI_DEVICE unsigned lanes_below() {
+  return (1u << lane_index()) - 1;
+}
+
+// Both give every lane the result.
+template <class T>
+TORCHROI_DEVICE T warp_sum(T value) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+template <class T>
+TORCHROI_DEVICE T warp_max(T value) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = maximum(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// The set bits of the first `count` words.
+TORCHROI_DEVICE int count_bits(const unsigned* words, int count) {
+  int total = 0;
+  for (int i = 0; i < count; ++i) total += __popc(words[i]);
+  return total;
+}
+
+}  // namespace
+}  // namespace torchroi

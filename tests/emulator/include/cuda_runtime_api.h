@@ -1,0 +1,95 @@
+// The part of CUDA that the kernels use, for the host compiler. See emulator.cpp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
+using cudaStream_t = struct EmulatedStream*;
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+extern dim3 threadIdx, blockIdx;
+
+namespace emulator {
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
+
+// `site` tells calls apart, so that threads which meet at different ones are caught.
+void wait_for_block(int site);
+// Waits for the whole warp, and returns the value that each lane passed.
+const uint64_t* exchange(unsigned mask, uint64_t value, int site);
+
+}  // namespace emulator
+
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA limits a kernel's parameters");
+  return emulator::launch(*config, [&] { kernel(arguments...); });
+}
+
+inline void __syncthreads(int site = __builtin_LINE()) {
+  emulator::wait_for_block(site);
+}
+
+inline void __syncwarp(unsigned mask = ~0u, int site = __builtin_LINE()) {
+  emulator::exchange(mask, 0, site);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote, int site = __builtin_LINE()) {
+  return unsigned(emulator::exchange(mask, vote, site)[32]);
+}
+
+inline bool __any_sync(unsigned mask, bool vote, int site = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, site) != 0;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance, int site = __builtin_LINE()) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof(T));
+  const uint64_t* lanes = emulator::exchange(mask, bits, site);
+  memcpy(&value, &lanes[(threadIdx.x % 32) ^ distance], sizeof(T));
+  return value;
+}
+
+inline int __popc(unsigned bits) {
+  return __builtin_popcount(bits);
+}
+inline int __ffs(unsigned bits) {
+  return __builtin_ffs(bits);
+}
+
+// Threads take turns, so any read-modify-write is atomic. Only integer ones are offered.
+inline void atomicOr(unsigned* target, unsigned bits) {
+  *target |= bits;
+}
+inline void atomicMax(unsigned* target, unsigned value) {
+  *target = value > *target ? value : *target;
+}
+inline void atomicMax(unsigned long long* target, unsigned long long value) {
+  *target = value > *target ? value : *target;
+}
