@@ -144,7 +144,9 @@ def inference(model: nn.Module, image: Tensor, target: Target) -> Tensor:
 def measure(
     run: Callable[[], Tensor], ops: list[tuple[Any, str]], device: str, seconds: float
 ) -> dict[str, Any]:
-    clock, totals, in_ops = OpClock(device), [], []
+    clock = OpClock(device)
+    totals: list[float] = []
+    in_ops: list[float] = []
     with clock.watching(ops):
         while len(totals) < FEWEST_RUNS or sum(totals) < seconds:
             clock.seconds, start = 0.0, clock.now()

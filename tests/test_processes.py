@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,10 @@ import inputs
 import pytest
 import torch
 import torch.distributed as dist
+
+# Imported late, by DistributedDataParallel, this module keeps the process group and its threads
+# alive until exit, where they now and then abort the process.
+import torch.distributed.nn
 from op_checks import moved
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -59,16 +64,21 @@ def gradients(model, loss):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
+def check_averaged_gradients(rank, pooling):
+    alone = Detector(pooling)
+    parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    # A parameter left without a gradient makes the step after it fail.
+    for names in [("both levels", "none"), ("none", "none"), ("fine level", "both levels")] * 2:
+        expected = sum(gradients(alone, alone(*batch(name))) for name in names) / 2
+        torch.testing.assert_close(gradients(parallel, parallel(*batch(names[rank]))), expected)
+
+
 def train_rank(rank, rendezvous):
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", rendezvous, timeout, world_size=2, rank=rank)
     for pooling in ("align", "pool"):
-        alone = Detector(pooling)
-        parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-        # A parameter left without a gradient makes the step after it fail.
-        for names in [("both levels", "none"), ("fine level", "both levels"), ("none", "none")]:
-            expected = sum(gradients(alone, alone(*batch(name))) for name in names) / 2
-            torch.testing.assert_close(gradients(parallel, parallel(*batch(names[rank]))), expected)
+        check_averaged_gradients(rank, pooling)
+    gc.collect()  # the wrappers hold the group too
     dist.destroy_process_group()
 
 

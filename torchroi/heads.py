@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .multiscale import multiscale_roi_align
-from .roi_pool import roi_pool
+from ._roi import multiscale_roi_align, roi_pool
 
 
 class _Pooler(nn.Module):

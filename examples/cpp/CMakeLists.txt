@@ -13,7 +13,9 @@ add_executable(detect detect.cpp)
 target_compile_features(detect PRIVATE cxx_std_20)
 target_include_directories(detect SYSTEM PRIVATE "${TORCH_ROOT}/include")
 target_link_directories(detect PRIVATE "${TORCH_ROOT}/lib")
+target_link_libraries(detect PRIVATE torch torch_cpu c10)
 # torchroi registers its ops as it loads. The program names none of its symbols, so without
 # --no-as-needed the linker would leave it out.
-target_link_options(detect PRIVATE LINKER:--no-as-needed)
-target_link_libraries(detect PRIVATE torch torch_cpu c10 "${TORCHROI_LIBRARY}")
+target_link_options(detect PRIVATE LINKER:--no-as-needed "${TORCHROI_LIBRARY}")
+# Lets torchroi's own dependencies, such as libc10_cuda, use this program's search path.
+target_link_options(detect PRIVATE LINKER:--disable-new-dtags)
