@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import types
+import zipfile
 
 import pytest
 import torch
@@ -293,11 +294,23 @@ def test_a_deep_copy_stays_converted():
 @pytest.mark.parametrize("kind", ["mask", "keypoint"])
 def test_scripting(kind):
     converted, original = pair(make_model(kind))
-    loaded = torch.jit.load(io.BytesIO(torch.jit.script(converted).save_to_buffer()))
+    saved = torch.jit.script(converted).save_to_buffer()
+    loaded = torch.jit.load(io.BytesIO(saved))
     with torch.jit.optimized_execution(False):  # optimising takes longer than the test
         assert_same_behaviour(loaded, original)
         assert_runs_on_torchroi(loaded)
-    assert "torchvision::" not in str(loaded.inlined_graph)
+    # Even in a branch that never runs, a torchvision op would make loading need torchvision.
+    archive = zipfile.ZipFile(io.BytesIO(saved))
+    code = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".py"))
+    assert b"ops.torchroi.match_boxes" in code
+    assert b"ops.torchvision" not in code
+
+
+def test_scripting_keeps_a_custom_similarity():
+    converted, original = pair(make_model("faster"))
+    for model in (converted, original):
+        model.rpn.box_similarity = torchvision.ops.generalized_box_iou
+    assert_close(train(torch.jit.script(converted), *make_batch()), train(original, *make_batch()))
 
 
 def test_compiling_a_converted_pooler_beside_an_unconverted_one():

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 
 import torch
@@ -61,6 +62,7 @@ def main(argv: list[str] | None = None) -> None:
 
     # Saved from the CPU, the model loads on any machine.
     model.cpu().eval()
+    warnings.filterwarnings("ignore", "`torch.jit")  # deprecated, but what libtorch loads
     torch.jit.script(model).save(str(args.output / "model.pt"))
     generator = torch.Generator().manual_seed(HELD_OUT_SEED)
     scenes = [random_scene(generator) for _ in range(held_out)]

@@ -96,7 +96,11 @@ def _fused_matching(base: type[nn.Module], fused: Any) -> Methods:
         return {}
     fallback = _with_globals(method)
     fallback.__name__ = "_assign_by_matrix"  # TorchScript goes by a function's own name
-    return {fused.__name__: fused, fallback.__name__: fallback}
+    return {
+        fused.__name__: fused,
+        fallback.__name__: fallback,
+        "__prepare_scriptable__": functions.note_custom_matching,
+    }
 
 
 def _pooler_methods() -> Methods:

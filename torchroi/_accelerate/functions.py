@@ -1,7 +1,7 @@
 """torchroi's ops behind the signatures and conventions of the torchvision code they replace."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models.detection._utils import Matcher
 from torchvision.models.detection.roi_heads import RoIHeads, paste_masks_in_image
 from torchvision.models.detection.rpn import RegionProposalNetwork
@@ -46,36 +46,45 @@ def paste(masks: Tensor, boxes: Tensor, image_size: tuple[int, int]) -> Tensor:
     return pasted[:, None].to(masks.dtype)
 
 
-# The two methods below skip the IoU matrix. A user's own matcher or similarity needs that matrix,
-# and TorchScript cannot tell whether there is one: both go through torchvision's method.
+def note_custom_matching(self: RegionProposalNetwork | RoIHeads) -> nn.Module:
+    """Marks a module whose own matcher or similarity needs the IoU matrix, which ours skips.
+
+    TorchScript cannot run this check, but it resolves ``hasattr`` as it compiles, and so leaves
+    torchvision's ops out of a model that does not need them.
+    """
+    if type(self.proposal_matcher) is not Matcher or self.box_similarity is not box_iou:
+        self._has_custom_matching = True
+    return self
 
 
 def assign_targets_to_anchors(
     self: RegionProposalNetwork, anchors: list[Tensor], targets: list[dict[str, Tensor]]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if type(self.proposal_matcher) is Matcher and self.box_similarity is box_iou:
-            labels, matched_boxes = [], []
-            for boxes, target in zip(anchors, targets, strict=True):
-                matches = _match(self.proposal_matcher, target["boxes"], boxes)
-                labels.append((matches + 1).clamp_(max=1).float())
-                matched_boxes.append(_matched_rows(target["boxes"], matches))
-            return labels, matched_boxes
-    return self._assign_by_matrix(anchors, targets)
+    if not torch.jit.is_scripting():
+        note_custom_matching(self)
+    if hasattr(self, "_has_custom_matching"):
+        return self._assign_by_matrix(anchors, targets)
+    labels, matched_boxes = [], []
+    for image, target in enumerate(targets):
+        matches = _match(self.proposal_matcher, target["boxes"], anchors[image])
+        labels.append((matches + 1).clamp_(max=1).float())
+        matched_boxes.append(_matched_rows(target["boxes"], matches))
+    return labels, matched_boxes
 
 
 def assign_targets_to_proposals(
     self: RoIHeads, proposals: list[Tensor], gt_boxes: list[Tensor], gt_labels: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if type(self.proposal_matcher) is Matcher:
-            indices, labels = [], []
-            for boxes, true_boxes, true_labels in zip(proposals, gt_boxes, gt_labels, strict=True):
-                matches = _match(self.proposal_matcher, true_boxes, boxes)
-                indices.append(matches.clamp(min=0))
-                labels.append(_matched_rows(true_labels, matches).where(matches >= 0, matches + 1))
-            return indices, labels
-    return self._assign_by_matrix(proposals, gt_boxes, gt_labels)
+    if not torch.jit.is_scripting():
+        note_custom_matching(self)
+    if hasattr(self, "_has_custom_matching"):
+        return self._assign_by_matrix(proposals, gt_boxes, gt_labels)
+    indices, labels = [], []
+    for image, boxes in enumerate(proposals):
+        matches = _match(self.proposal_matcher, gt_boxes[image], boxes)
+        indices.append(matches.clamp(min=0))
+        labels.append(_matched_rows(gt_labels[image], matches).where(matches >= 0, matches + 1))
+    return indices, labels
 
 
 def _match(matcher: Matcher, gt_boxes: Tensor, boxes: Tensor) -> Tensor:
@@ -91,5 +100,5 @@ def _match(matcher: Matcher, gt_boxes: Tensor, boxes: Tensor) -> Tensor:
 
 def _matched_rows(values: Tensor, matches: Tensor) -> Tensor:
     if len(values) == 0:
-        return values.new_zeros(len(matches), *values.shape[1:])
+        return values.new_zeros([len(matches)] + list(values.shape[1:]))  # noqa: RUF005
     return values.index_select(0, matches.clamp(min=0))
