@@ -27,9 +27,17 @@ inline void check_cuda(cudaError_t status) {
     throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
+// A kernel may set kResidentBlocks, how many of its blocks must fit a multiprocessor's registers.
+// Left to choose, the compiler gives large kernels too many registers, or too few and spills.
+template <class Kernel, class = void>
+constexpr int kResidentBlocksOf = 0;
+template <class Kernel>
+constexpr int kResidentBlocksOf<Kernel, std::void_t<decltype(Kernel::kResidentBlocks)>> =
+    Kernel::kResidentBlocks;
+
 // A kernel is a struct of arguments with kThreads, a type Shared, and operator()(block, shared).
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads)
+__global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocksOf<Kernel>)
     run_blocks(const __grid_constant__ Kernel kernel, int64_t first_block) {
   kernel(first_block + blockIdx.x,
          *reinterpret_cast<typename Kernel::Shared*>(torchroi_shared_memory));

@@ -38,6 +38,7 @@ struct GatherTiles {
   static constexpr int kThreads = kGatherThreads, kWarps = kThreads / kWarp;
   static constexpr int kRows = kWarps, kColumns = kWarp, kPacks = 4, kSlab = kPacks * kPack;
   static constexpr int kBins = kWarp / 2;
+  static constexpr int kResidentBlocks = 1;
   // One RoI's weights on the tile, for 16 by 16 of its bins. Only those marked in `bins` are set.
   struct Weights {
     T rows[kBins][kRows], columns[kBins][kColumns + 1];

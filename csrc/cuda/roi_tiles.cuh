@@ -39,6 +39,7 @@ struct PackSource {
 template <class T, class Rule>
 struct PoolTiles {
   static constexpr int kThreads = 256, kBins = 64, kSlab = 256 / sizeof(T);
+  static constexpr int kResidentBlocks = 1;
   struct Shared {
     PlacedRoi<T, typename Rule::Axis> placed;
     typename Rule::Entry rows[kBins], columns[kBins];
