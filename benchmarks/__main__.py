@@ -17,7 +17,7 @@ def _shrunk(row: Row) -> Row:
     case = row.case.scaled(1 / 16)
     if "channels" in case.settings:
         case = case.changed(channels=16)
-    return replace(row, case=case, targets={})
+    return replace(row, name=f"{row.name} (shrunk)", case=case, targets={})
 
 
 def _relaxed(row: Row) -> Row:

@@ -34,9 +34,9 @@ def objects(count: int, image: Size = IMAGE, sides: Size = SIDES) -> Tensor:
 
 
 def jittered(boxes: Tensor, image: Size = IMAGE) -> Tensor:
-    """Each edge moved by about a tenth of its box, as a detector would propose it."""
+    """Each edge moved by about a seventh of its box, as a detector would propose it."""
     sizes = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    boxes = boxes + sizes * (0.1 * torch.randn_like(boxes)).clamp(-0.3, 0.3)
+    boxes = boxes + sizes * (0.14 * torch.randn_like(boxes)).clamp(-0.35, 0.35)
     return boxes.clamp(min=0).minimum(_extent(image).repeat(2))
 
 

@@ -98,7 +98,7 @@ def draw_chart(rows: list[Record], subtitle: str, path: Path) -> None:
     others = [_other_peers(row) for row in rows]
     # Where a row has a second bar, the two share its height.
     for place, (row, names) in enumerate(zip(rows, others, strict=True)):
-        bars = [("torchvision", "over torchvision", "#2b6cb0")]
+        bars = [("torchvision", "over torchvision, or Python built on it", "#2b6cb0")]
         bars += [(name, "over the fastest other library", "#dd8a2e") for name in names[:1]]
         for index, (name, label, colour) in enumerate(bars):
             speedup = row["speedups"][name]

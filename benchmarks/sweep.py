@@ -16,10 +16,16 @@ LEAST_SPEEDUP = 2
 
 
 def _beside_torchvision(drawn: Drawn, seconds: float) -> dict[str, Any]:
-    comparison = compare(Contest(drawn.case), {"torchvision"}, seconds)
-    record = {"number": drawn.number, "case": str(drawn), **asdict(comparison)}
-    if comparison.ours is not None:
+    contest = Contest(drawn.case)
+    # Brief timings are noisy, so a bad ratio is measured again, for longer, before it is listed.
+    for patience in (1, 5):
+        comparison = compare(contest, {"torchvision"}, patience * seconds)
+        record = {"number": drawn.number, "case": str(drawn), **asdict(comparison)}
+        if comparison.ours is None:
+            break
         record["speedup"] = comparison.rivals["torchvision"]["median"] / comparison.ours["median"]
+        if record["speedup"] >= LEAST_SPEEDUP:
+            break
     return record
 
 

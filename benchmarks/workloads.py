@@ -70,7 +70,8 @@ def _binned_alike(boxes: Tensor, stride: int, output: Size) -> Tensor:
         steps = torch.arange(bins + 1)
         # A tensor divisor, because CUDA multiplies by the reciprocal of a scalar one.
         rounded, exact = steps * (size / steps[-1]), steps * size.double() / steps[-1]
-        alike &= ((rounded.floor() == exact.floor()) & (rounded.ceil() == exact.ceil())).all(1)
+        alike &= (rounded.floor() == exact.floor())[:, :-1].all(1)
+        alike &= (rounded.ceil() == exact.ceil())[:, 1:].all(1)
     return alike
 
 
@@ -231,7 +232,7 @@ def _soft_nms_loop(
         best = scores.argmax()
         picks.append(remaining[best])
         decayed.append(scores[best].clone())
-        iou = torchvision.ops.box_iou(boxes[picks[-1]][None], boxes[remaining])[0]
+        iou = torchvision.ops.box_iou(boxes[picks[-1]][None], boxes[remaining])[0].nan_to_num_()
         if method == "gaussian":
             scores = scores * torch.exp(-iou * iou / sigma)
         else:
