@@ -54,8 +54,9 @@ class Build(cpp_extension.BuildExtension):
     """Records beside the library which torch it was built for."""
 
     def run(self) -> None:
-        # Objects made for one torch or with other settings must not be linked for another.
-        self.build_temp += f"-torch{torch.__version__}"
+        # ninja decides what is out of date. setuptools would miss a change of torch or of flags.
+        self.force = True
+        self.build_temp = f"build/objects-torch{torch.__version__}"
         super().run()
         record = {"torch": TORCH_MINOR, "torch_cuda": torch.version.cuda, "cuda": WITH_CUDA}
         library = Path(self.get_ext_fullpath("torchroi._C"))
@@ -88,7 +89,9 @@ extension = (cpp_extension.CUDAExtension if WITH_CUDA else cpp_extension.CppExte
 )
 
 setup(
-    packages=[str(path.parent).replace("/", ".") for path in Path().glob("torchroi/**/__init__.py")],
+    packages=[
+        str(path.parent).replace("/", ".") for path in Path().glob("torchroi/**/__init__.py")
+    ],
     package_data={"torchroi": ["py.typed"]},
     include_package_data=False,
     install_requires=[f"torch=={TORCH_MINOR}.*"],

@@ -1,6 +1,7 @@
 // nms, batched_nms, padded_nms and soft_nms.
 #include <ATen/TensorOperators.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/exp.h>
 #include <ATen/ops/where.h>
 
@@ -183,8 +184,10 @@ std::tuple<Tensor, Tensor> soft_nms_autograd(const Tensor& boxes, const Tensor& 
     const Tensor groups = idxs->index_select(0, keep);
     applies = applies & (groups.unsqueeze(0) == groups.unsqueeze(1));
   }
-  const Tensor product =
-      at::where(applies, decay.factor(ious), 1).prod(1) * scores.index_select(0, keep);
+  // The padding spares prod's derivative from asking a compiler whether a size is 0 or 1.
+  const Tensor factors =
+      at::constant_pad_nd(at::where(applies, decay.factor(ious), 1), {2, 0, 2, 0}, 1);
+  const Tensor product = factors.prod(1).slice(0, 2) * scores.index_select(0, keep);
   return {keep,
           at::where(product.isfinite(), decayed.detach() + (product - product.detach()), product)};
 }

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from . import _onnx
+
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     """The IoU ``[..., N, M]`` of each of ``boxes1 [..., N, 4]`` with each of ``boxes2 [..., M, 4]``.
@@ -10,21 +12,26 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     Leading dimensions broadcast. ``fmt`` is ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``. An empty or
     inverted box has IoU 0 with everything.
     """
+    if _onnx.exporting():
+        return _onnx.box_iou(boxes1, boxes2, fmt)
     return torch.ops.torchroi.box_iou(boxes1, boxes2, fmt)
 
 
 def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     """:func:`box_iou` less the share of the enclosing box that neither box covers."""
+    _onnx.refuse("generalized_box_iou")
     return torch.ops.torchroi.generalized_box_iou(boxes1, boxes2)
 
 
 def distance_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
     """:func:`box_iou` less the squared ratio of the centres' distance to the enclosing diagonal."""
+    _onnx.refuse("distance_box_iou")
     return torch.ops.torchroi.distance_box_iou(boxes1, boxes2, eps)
 
 
 def complete_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
     """:func:`distance_box_iou` less an aspect penalty, whose weight derivatives hold constant."""
+    _onnx.refuse("complete_box_iou")
     return torch.ops.torchroi.complete_box_iou(boxes1, boxes2, eps)
 
 
@@ -33,6 +40,7 @@ def paired_box_iou(boxes1: Tensor, boxes2: Tensor, kind: str = "iou") -> Tensor:
 
     ``kind`` is ``"iou"``, ``"giou"``, ``"diou"`` or ``"ciou"``.
     """
+    _onnx.refuse("paired_box_iou")
     return torch.ops.torchroi.paired_box_iou(boxes1, boxes2, kind)
 
 
@@ -52,6 +60,7 @@ def match_boxes(
         Each box's ground truth, and its IoU with it. The index is -1 below ``low_threshold``, and
         -2 from there to below ``high_threshold``.
     """
+    _onnx.refuse("match_boxes")
     return torch.ops.torchroi.match_boxes(
         gt_boxes, boxes, high_threshold, low_threshold, allow_low_quality
     )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import _onnx
 from ._types import BroadcastingList2
 
 
@@ -18,6 +19,7 @@ def crop_masks(
     ``masks [G, H, W]`` may be bool, uint8 or float, and is read in place. ``aligned=False`` gives
     the convention of models trained with torchvision.
     """
+    _onnx.refuse("crop_masks")
     return torch.ops.torchroi.crop_masks(masks, boxes, mask_indices, output_size, aligned)
 
 
@@ -33,4 +35,5 @@ def paste_masks(
     The result is bool, by ``>= threshold``, or with ``threshold=None`` the probabilities.
     ``aligned=False`` gives the convention of models trained with torchvision.
     """
+    _onnx.refuse("paste_masks")
     return torch.ops.torchroi.paste_masks(masks, boxes, image_size, threshold, aligned)

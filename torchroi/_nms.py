@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from . import _onnx
+
 
 def nms(
     boxes: Tensor,
@@ -20,6 +22,8 @@ def nms(
         score_threshold: only boxes that score above this take part.
         max_output: stop once this many are kept.
     """
+    if _onnx.exporting():
+        return _onnx.nms(boxes, scores, None, iou_threshold, score_threshold, max_output)
     return torch.ops.torchroi.nms(boxes, scores, iou_threshold, score_threshold, max_output)
 
 
@@ -32,6 +36,8 @@ def batched_nms(
     max_output: int | None = None,
 ) -> Tensor:
     """Like :func:`nms`, but only boxes with equal ``idxs`` (``[N]``) suppress each other."""
+    if _onnx.exporting():
+        return _onnx.nms(boxes, scores, idxs, iou_threshold, score_threshold, max_output)
     return torch.ops.torchroi.batched_nms(
         boxes, scores, idxs, iou_threshold, score_threshold, max_output
     )
@@ -53,6 +59,7 @@ def padded_nms(
     Returns:
         The kept indices ``[B, max_output]``, padded with -1, and their counts ``[B]``.
     """
+    _onnx.refuse("padded_nms")
     return torch.ops.torchroi.padded_nms(
         boxes, scores, iou_threshold, max_output, idxs, score_threshold
     )
@@ -76,6 +83,7 @@ def soft_nms(
     Returns:
         The indices in pick order, and their decayed scores, which are differentiable.
     """
+    _onnx.refuse("soft_nms")
     return torch.ops.torchroi.soft_nms(
         boxes, scores, iou_threshold, method, sigma, score_threshold, idxs, max_output
     )

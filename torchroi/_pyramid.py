@@ -12,7 +12,9 @@ from ._types import BroadcastingList2
 def _halvings(sides: list[int], limits: list[int], slack: int) -> int:
     """The fewest halvings of ``sides`` that bring both within ``slack`` percent of ``limits``."""
     count, stride = 0, 1
-    while 100 * sides[0] > slack * stride * limits[0] or 100 * sides[1] > slack * stride * limits[1]:
+    while (
+        100 * sides[0] > slack * stride * limits[0] or 100 * sides[1] > slack * stride * limits[1]
+    ):
         count, stride = count + 1, 2 * stride
     return count
 
@@ -24,14 +26,18 @@ def _infer_scales(features: list[Tensor], image_shapes: list[tuple[int, int]]) -
     is for backbones that round sizes down.
     """
     if len(image_shapes) == 0:
-        raise ValueError("MultiScaleRoIAlign: image_shapes must not be empty unless scales is given")
+        raise ValueError(
+            "MultiScaleRoIAlign: image_shapes must not be empty unless scales is given"
+        )
     images = [max([shape[0] for shape in image_shapes]), max([shape[1] for shape in image_shapes])]
     if min(images) < 1:
         raise ValueError(f"MultiScaleRoIAlign: image_shapes must be positive, got {image_shapes}")
     sizes: list[list[int]] = []
     for level in features:
         if level.dim() != 4 or level.size(2) < 1 or level.size(3) < 1:
-            raise ValueError(f"MultiScaleRoIAlign: x must hold [B, C, H, W] maps, got {level.shape}")
+            raise ValueError(
+                f"MultiScaleRoIAlign: x must hold [B, C, H, W] maps, got {level.shape}"
+            )
         sizes.append([level.size(2), level.size(3)])
     finest = sizes[0]
     for size in sizes:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from . import _onnx
 from ._types import BroadcastingList2
 
 
@@ -25,6 +26,8 @@ def roi_pool(
     The arguments are those of :func:`roi_align`.
     """
     rois = _as_rois(boxes, input, "roi_pool")
+    if _onnx.exporting():
+        return _onnx.roi_pool(input, rois, output_size, spatial_scale)
     return torch.ops.torchroi.roi_pool(input, rois, output_size, spatial_scale)
 
 
@@ -51,6 +54,8 @@ def roi_align(
         ``[K, C, h, w]``, contiguous, in the dtype of ``input``.
     """
     rois = _as_rois(boxes, input, "roi_align")
+    if _onnx.exporting():
+        return _onnx.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
     return torch.ops.torchroi.roi_align(
         input, rois, output_size, spatial_scale, sampling_ratio, aligned
     )
@@ -80,15 +85,13 @@ def multiscale_roi_align(
     of the first of ``features``.
     """
     rois = _as_rois(boxes, _first_level(features), "multiscale_roi_align")
+    scale, level = float(canonical_scale), float(canonical_level)
+    if _onnx.exporting():
+        return _onnx.multiscale_roi_align(
+            features, rois, output_size, scales, sampling_ratio, aligned, scale, level
+        )
     return torch.ops.torchroi.multiscale_roi_align(
-        features,
-        rois,
-        output_size,
-        scales,
-        sampling_ratio,
-        aligned,
-        float(canonical_scale),
-        float(canonical_level),
+        features, rois, output_size, scales, sampling_ratio, aligned, scale, level
     )
 
 

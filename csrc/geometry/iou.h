@@ -44,10 +44,10 @@ TORCHROI_INLINE void add_corners(Box<V>& sum, const Box<V>& term) {
 
 template <class V>
 struct Extent {
-  V signed_width, signed_height, width, height;
+  V width, height;
 
   TORCHROI_INLINE Extent(const V& dx, const V& dy)
-      : signed_width(dx), signed_height(dy), width(maximum(dx, V{})), height(maximum(dy, V{})) {}
+      : width(maximum(dx, V{})), height(maximum(dy, V{})) {}
   TORCHROI_INLINE V area() const { return width * height; }
   TORCHROI_INLINE V squared_diagonal() const { return width * width + height * height; }
 };
@@ -139,7 +139,7 @@ TORCHROI_INLINE void add_iou_gradient(const Box<V>& a, const Box<V>& b, IouKind 
                                       const V& upstream, Box<V>& grad_a, Box<V>& grad_b) {
   const Overlap<V> overlap(a, b);
   const V iou = overlap.iou();
-  const V per_union = choose(overlap.union_area <= V{}, V{}, upstream / overlap.divisor());
+  const V per_union = upstream / overlap.divisor();
   V by_union = -(per_union * iou), by_hull_width{}, by_hull_height{};
   if (kind != IouKind::Plain) {
     const Extent<V> hull = enclosure(a, b);
@@ -166,8 +166,8 @@ TORCHROI_INLINE void add_iou_gradient(const Box<V>& a, const Box<V>& b, IouKind 
   }
   grad_a.area = grad_a.area + by_union, grad_b.area = grad_b.area + by_union;
   const Extent<V>& common = overlap.common;
-  const V by_width = when(common.signed_width >= V{}, (per_union - by_union) * common.height);
-  const V by_height = when(common.signed_height >= V{}, (per_union - by_union) * common.width);
+  const V by_width = when(common.width > V{}, (per_union - by_union) * common.height);
+  const V by_height = when(common.height > V{}, (per_union - by_union) * common.width);
   credit_edges(a.x1, b.x1, -by_hull_width, -by_width, grad_a.x1, grad_b.x1);
   credit_edges(a.y1, b.y1, -by_hull_height, -by_height, grad_a.y1, grad_b.y1);
   credit_edges(a.x2, b.x2, by_width, by_hull_width, grad_a.x2, grad_b.x2);
