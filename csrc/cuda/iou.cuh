@@ -60,11 +60,14 @@ struct IouForward {
     if (column >= problem.columns) return;
     const IouKind kind = Plain ? IouKind::Plain : problem.kind;
     const Box<T> box = read_box<T>(problem.boxes2, tile.batch * problem.columns + column, kind);
+    const int first = thread_index() / tiling.columns, step = kThreads / tiling.columns;
     T* output = static_cast<T*>(problem.output) +
-                (tile.batch * problem.rows + tile.first_row) * problem.columns + column;
-    const int step = kThreads / tiling.columns;
-    for (int row = thread_index() / tiling.columns; row < tile.rows; row += step) {
-      output[row * problem.columns] = iou_value(shared.rows[row], box, kind, T(problem.eps));
+                (tile.batch * problem.rows + tile.first_row + first) * problem.columns + column;
+    for (int row = first; row < tile.rows; row += step, output += step * problem.columns) {
+      // Most pairs do not meet, and they can skip the costly exact division.
+      const Overlap<T> overlap(shared.rows[row], box);
+      const bool apart = Plain && overlap.intersection == 0 && overlap.union_area > 0;
+      *output = apart ? T(0) : iou_value(shared.rows[row], box, kind, T(problem.eps));
     }
   }
 };

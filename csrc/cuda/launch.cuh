@@ -91,12 +91,5 @@ TORCHROI_DEVICE T warp_max(T value) {
   return value;
 }
 
-// The set bits of the first `count` words.
-TORCHROI_DEVICE int count_bits(const unsigned* words, int count) {
-  int total = 0;
-  for (int i = 0; i < count; ++i) total += __popc(words[i]);
-  return total;
-}
-
 }  // namespace
 }  // namespace torchroi

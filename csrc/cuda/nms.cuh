@@ -28,6 +28,9 @@ struct Chunk {
   TORCHROI_DEVICE int64_t number(int64_t image, int candidate) const {
     return order[image * problem.count + first + candidate];
   }
+  TORCHROI_DEVICE bool eligible(int64_t image, int candidate) const {
+    return !problem.eligible || problem.eligible[image * problem.count + number(image, candidate)];
+  }
 };
 
 // A block has a thread for each of some candidates, and one share of the boxes that could suppress
@@ -64,6 +67,8 @@ struct FindOverlaps {
     const int task = int(block % blocks_per_image()), share = task / parts(), part = task % parts();
     const bool only_later = share < words() && share * kWarp >= (part + 1) * kThreads;
     if (kept == chunk.problem.max_output || only_later) return;
+    // Scores fall, so no candidate takes part after one that does not.
+    if (!chunk.eligible(image, part * kThreads)) return;
     const int candidate = part * kThreads + thread_index();
     const Member own = member(image, chunk.number(image, minimum(candidate, chunk.size - 1)));
     if (share < words()) {
@@ -119,8 +124,7 @@ struct SettleChunk {
     ChunkOverlaps& overlaps = chunk.overlaps[image];
     const int candidate = thread_index(), words = int(ceil_div(chunk.size, kWarp));
     const int number = candidate < chunk.size ? int(chunk.number(image, candidate)) : -1;
-    bool alive = number >= 0 &&
-                 (!problem.eligible || problem.eligible[image * problem.count + number]) &&
+    bool alive = number >= 0 && chunk.eligible(image, candidate) &&
                  (chunk.first == 0 || !overlaps.hits_kept[candidate]);
     overlaps.hits_kept[candidate] = false;
     // Loaded at once, to keep memory latency out of the serial part.
@@ -129,27 +133,26 @@ struct SettleChunk {
     for (int word = 0; word < kChunkWords; ++word) {
       earlier[word] = alive && word <= warp_index() ? overlaps.earlier[word][candidate] : 0;
     }
-#pragma unroll
+    int total = int(before), place = 0;
+    // Without the count, some compilers keep the loop, and so `earlier` in memory.
+#pragma unroll kChunkWords
     for (int word = 0; word < kChunkWords; ++word) {
-      if (word >= words) break;
+      if (word >= words) continue;
       if (word == warp_index()) {
         const unsigned kept = settle_warp(alive, earlier[word]);
         if (lane_index() == 0) shared.kept[word] = kept;
+        place = total + __popc(kept & lanes_below());
       }
       __syncthreads();
       alive = alive && (earlier[word] & shared.kept[word]) == 0;
+      total += __popc(shared.kept[word]);
     }
     int64_t* keep = problem.keep + image * problem.max_output;
-    if (alive) {
-      const int64_t place = before + count_bits(shared.kept, warp_index()) +
-                            __popc(shared.kept[warp_index()] & lanes_below());
-      if (place < problem.max_output) keep[place] = number;
-    }
-    const int64_t total = minimum(before + count_bits(shared.kept, words), problem.max_output);
+    if (alive && place < problem.max_output) keep[place] = number;
+    total = minimum(total, int(problem.max_output));
     if (candidate == 0) problem.keep_count[image] = total;
     if (chunk.first + chunk.size < problem.count) return;
-    for (int64_t place = total + candidate; place < problem.max_output; place += kThreads)
-      keep[place] = -1;
+    for (int rest = total + candidate; rest < problem.max_output; rest += kThreads) keep[rest] = -1;
   }
 };
 

@@ -7,23 +7,20 @@
 namespace torchroi {
 namespace {
 
-template <class T>
+constexpr int kTableTaps = 8;
+
+// `FewTaps` promises that every bin's taps fit its table. That case needs far fewer registers.
+template <class T, bool FewTaps = false>
 struct AlignRule {
   using Problem = RoiAlignProblem;
   using Axis = SampledAxis<T>;
   static constexpr bool kIndexed = false;
-  static constexpr int kTableTaps = 8;
+  static constexpr int kResidentBlocks = FewTaps ? kMostResidentBlocks : 2;
 
   // A bin with more taps than the table holds works them out again each time.
   struct Entry {
     int bin, count;
     Tap<T> taps[kTableTaps];
-
-    template <class Emit>
-    TORCHROI_DEVICE void for_each_tap(const Axis& axis, const Emit& emit) const {
-      if (count > kTableTaps) return axis.for_each_tap(bin, emit);
-      for (int i = 0; i < count; ++i) emit(taps[i].index, taps[i].weight);
-    }
   };
 
   static TORCHROI_INLINE T* dots(const Problem& problem) { return static_cast<T*>(problem.dots); }
@@ -43,34 +40,58 @@ struct AlignRule {
                                    T (&sums)[kPack], int32_t (&)[kPack]) {
 #pragma unroll
     for (int c = 0; c < kPack; ++c) sums[c] = 0;
-    row.for_each_tap(placed.y, [&](int y, T row_weight) {
+    if (FewTaps || maximum(row.count, column.count) <= kTableTaps) {
+#pragma unroll 1
+      for (int i = 0; i < row.count; ++i) add_row(row.taps[i], column, source, sums);
+      return;
+    }
+    placed.y.for_each_tap(row.bin, [&](int y, T row_weight) {
       // Summing each row apart keeps rounding small in bins of many pixels.
       T line[kPack] = {};
-      column.for_each_tap(placed.x, [&](int x, T weight) {
+      placed.x.for_each_tap(column.bin, [&](int x, T weight) {
         T values[kPack];
         source.load(y, x, values);
-#pragma unroll
-        for (int c = 0; c < kPack; ++c) line[c] = std::fma(weight, values[c], line[c]);
+        add_scaled(line, weight, values);
       });
-#pragma unroll
-      for (int c = 0; c < kPack; ++c) sums[c] = std::fma(row_weight, line[c], sums[c]);
+      add_scaled(sums, row_weight, line);
     });
   }
 
+  // Neighbouring taps are all requested before any is used. They share cache lines, which other
+  // warps would evict during a wait.
+  template <class S>
+  static TORCHROI_DEVICE void add_row(Tap<T> row, const Entry& column, const PackSource<S>& source,
+                                      T (&sums)[kPack]) {
+    constexpr int kTogether = 4;
+#pragma unroll 1
+    for (int first = 0; first < column.count; first += kTogether) {
+      const Tap<T>* taps = column.taps + first;
+      T values[kTogether][kPack];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (first + i < column.count) source.load(row.index, taps[i].index, values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (first + i < column.count) add_scaled(sums, row.weight * taps[i].weight, values[i]);
+      }
+    }
+  }
+
   template <class Emit>
-  static TORCHROI_DEVICE void for_each_weight(const Axis& axis, int bin, Span pixels,
-                                              const Emit& emit) {
+  static TORCHROI_DEVICE void for_each_weight(Axis axis, int bin, Span pixels, const Emit& emit) {
+    axis.moving = false;  // It never is going backward; saying so frees registers.
     axis.for_each_tap(bin, [&](int pixel, T weight) {
       if (pixels.contains(pixel)) emit(pixel, weight);
     });
   }
-
-  static TORCHROI_DEVICE void filter(const Problem&, int64_t, int64_t, int, int, int,
-                                     T (&)[kPack]) {}
 };
 
 template <class T>
 void roi_align(const RoiAlignProblem& problem, Runtime&) {
+  // A sample has at most two taps on an axis.
+  if (problem.sampling_ratio > 0 && 2 * problem.sampling_ratio <= kTableTaps)
+    return PoolTiles<T, AlignRule<T, true>>::run(problem);
   PoolTiles<T, AlignRule<T>>::run(problem);
 }
 

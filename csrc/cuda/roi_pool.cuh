@@ -13,6 +13,7 @@ struct MaxRule {
   using Axis = BinnedAxis;
   using Entry = Span;
   static constexpr bool kIndexed = Indexed;
+  static constexpr int kResidentBlocks = kMostResidentBlocks;
 
   static TORCHROI_INLINE T* dots(const Problem&) { return nullptr; }
 
@@ -48,16 +49,6 @@ struct MaxRule {
                                               const Emit& emit) {
     const Span covered = axis.bin(bin).within(pixels);
     for (int pixel = covered.begin; pixel < covered.end; ++pixel) emit(pixel, T(1));
-  }
-
-  static TORCHROI_DEVICE void filter(const Problem& problem, int64_t plane, int64_t bin, int count,
-                                     int y, int x, T (&grads)[kPack]) {
-    const int64_t bins = int64_t(problem.bin_rows) * problem.bin_columns;
-    const int pixel = y * problem.levels[0].width + x;
-#pragma unroll
-    for (int c = 0; c < kPack; ++c) {
-      if (c < count && problem.argmax[(plane + c) * bins + bin] != pixel) grads[c] = 0;
-    }
   }
 };
 

@@ -16,7 +16,8 @@ namespace torchroi {
 namespace {
 
 TORCHROI_DEVICE void assert_names_image(int64_t image) {
-  assert(image >= 0 && "the image or mask index of boxes must be a whole number within the batch");
+  assert(image >= 0 &&
+         "mask_indices, or the image index of boxes, must be a whole number within the batch");
 }
 
 // One pack of channels of one image.
@@ -32,14 +33,21 @@ struct PackSource {
   }
 };
 
-// `Rule` provides Problem, Axis, Entry and kIndexed, and:
+// Only Hopper's code fits three blocks in a multiprocessor's registers without spilling.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+constexpr int kMostResidentBlocks = 3;
+#else
+constexpr int kMostResidentBlocks = 2;
+#endif
+
+// `Rule` provides Problem, Axis, Entry, kIndexed and kResidentBlocks (for float), and:
 //   tabulate(axis, bin, entry)                                  one bin's geometry on one axis
 //   pool(placed, row, column, source, values, indices)          a pack of one bin
 //   dots(problem)                                               null unless dot products are wanted
 template <class T, class Rule>
 struct PoolTiles {
   static constexpr int kThreads = 256, kBins = 64, kSlab = 256 / sizeof(T);
-  static constexpr int kResidentBlocks = 1;
+  static constexpr int kResidentBlocks = sizeof(T) == 4 ? Rule::kResidentBlocks : 1;
   struct Shared {
     PlacedRoi<T, typename Rule::Axis> placed;
     typename Rule::Entry rows[kBins], columns[kBins];
@@ -47,17 +55,18 @@ struct PoolTiles {
     int32_t indices[Rule::kIndexed ? kSlab : 1][kBins + 1];
   };
   typename Rule::Problem problem;
-  int64_t bins, tiles;
+  int64_t bins, first_tile, blocks_per_roi;
   int tile_size;
-  int64_t blocks_per_roi;  // 1 for dot products, which add up all of a RoI's tiles
 
   static void run(const typename Rule::Problem& problem) {
     const int64_t bins = int64_t(problem.bin_rows) * problem.bin_columns;
     const int tile_size = int(ceil_div(bins, ceil_div(bins, kBins)));
-    const int64_t tiles = ceil_div(bins, tile_size),
-                  blocks_per_roi = Rule::dots(problem) ? 1 : tiles;
-    launch(PoolTiles{problem, bins, tiles, tile_size, blocks_per_roi},
-           ceil_div(problem.channels, kSlab) * problem.roi_count * blocks_per_roi);
+    // Dot products add up a RoI's tiles in order, a launch for each.
+    const int64_t tiles = ceil_div(bins, tile_size), at_once = Rule::dots(problem) ? 1 : tiles;
+    for (int64_t first = 0; first < tiles; first += at_once) {
+      launch(PoolTiles{problem, bins, first, at_once, tile_size},
+             ceil_div(problem.channels, kSlab) * problem.roi_count * at_once);
+    }
   }
 
   struct Tile {
@@ -71,31 +80,21 @@ struct PoolTiles {
     tile.roi = block / blocks_per_roi % problem.roi_count;
     tile.first_channel = block / blocks_per_roi / problem.roi_count * kSlab;
     tile.channels = int(minimum<int64_t>(kSlab, problem.channels - tile.first_channel));
-    T* const dots = Rule::dots(problem);
-    T dot = 0;
-    for (int64_t index = block % blocks_per_roi; index < tiles; index += blocks_per_roi) {
-      tile.first_bin = index * tile_size;
-      tile.bins = int(minimum<int64_t>(tile_size, bins - tile.first_bin));
-      tile.first_column = int(uint32_t(tile.first_bin) % uint32_t(problem.bin_columns));
-      tabulate(tile, shared);
-      __syncthreads();
-      pool(tile, shared);
-      __syncthreads();
-      // The next tile's first barrier comes before it overwrites what is read here.
-      visit_storage<T>(problem.pooled.data, problem.pooled.dtype, [&](auto* pooled) {
-        const Pooled& layout = problem.pooled;
-        pooled += tile.roi * layout.roi_stride + tile.first_channel * layout.channel_stride +
-                  tile.first_bin * layout.bin_stride;
-        if (!dots) return write(tile, shared, pooled);
-        for (int bin = 0; bin < tile.bins && thread_index() < tile.channels; ++bin) {
-          dot +=
-              shared.values[thread_index()][bin] *
-              decode<T>(pooled[thread_index() * layout.channel_stride + bin * layout.bin_stride]);
-        }
-      });
-    }
-    if (dots && thread_index() < tile.channels)
-      dots[tile.roi * problem.channels + tile.first_channel + thread_index()] = dot;
+    tile.first_bin = (first_tile + block % blocks_per_roi) * tile_size;
+    tile.bins = int(minimum<int64_t>(tile_size, bins - tile.first_bin));
+    tile.first_column = int(uint32_t(tile.first_bin) % uint32_t(problem.bin_columns));
+    tabulate(tile, shared);
+    __syncthreads();
+    const FeatureMap& map = problem.levels[shared.placed.roi.level];
+    visit_storage<T>(map.data, map.dtype, [&](auto* data) { pool(tile, map, data, shared); });
+    __syncthreads();
+    const Pooled& pooled = problem.pooled;
+    visit_storage<T>(pooled.data, pooled.dtype, [&](auto* data) {
+      data += tile.roi * pooled.roi_stride + tile.first_channel * pooled.channel_stride +
+              tile.first_bin * pooled.bin_stride;
+      if (Rule::dots(problem)) return add_to_dots(tile, shared, data);
+      write(tile, shared, data);
+    });
   }
 
   // Bin i of the tile uses row entry (first_column + i) / bin_columns and column entry i %
@@ -116,9 +115,10 @@ struct PoolTiles {
     }
   }
 
-  TORCHROI_DEVICE void pool(const Tile& tile, Shared& shared) const {
+  template <class S>
+  TORCHROI_DEVICE void pool(const Tile& tile, const FeatureMap& map, const S* data,
+                            Shared& shared) const {
     const Roi<T>& roi = shared.placed.roi;
-    const FeatureMap& map = problem.levels[roi.level];
     const int packs = (tile.channels + kPack - 1) / kPack, width = problem.bin_columns;
     const bool whole = has_whole_packs(map, problem.channels);
     for (int item = thread_index(); item < packs * tile.bins; item += kThreads) {
@@ -130,16 +130,13 @@ struct PoolTiles {
 #pragma unroll
       for (int c = 0; c < kPack; ++c) values[c] = T(NAN), indices[c] = -1;
       if (roi.finite && roi.image >= 0) {
-        visit_storage<T>(map.data, map.dtype, [&](auto* data) {
-          const PackSource<std::decay_t<decltype(*data)>> source{
-              data + roi.image * map.image_stride +
-                  (tile.first_channel + pack * kPack) * map.channel_stride,
-              map.row_stride,
-              map.column_stride,
-              {map.channel_stride, tile.channels - pack * kPack, whole}};
-          Rule::pool(shared.placed, shared.rows[(tile.first_column + bin) / width],
-                     shared.columns[bin % width], source, values, indices);
-        });
+        const PackSource<S> source{data + roi.image * map.image_stride +
+                                       (tile.first_channel + pack * kPack) * map.channel_stride,
+                                   map.row_stride,
+                                   map.column_stride,
+                                   {map.channel_stride, tile.channels - pack * kPack, whole}};
+        Rule::pool(shared.placed, shared.rows[(tile.first_column + bin) / width],
+                   shared.columns[bin % width], source, values, indices);
       }
 #pragma unroll
       for (int c = 0; c < kPack; ++c) {
@@ -147,6 +144,18 @@ struct PoolTiles {
         if constexpr (Rule::kIndexed) shared.indices[pack * kPack + c][bin] = indices[c];
       }
     }
+  }
+
+  template <class S>
+  TORCHROI_DEVICE void add_to_dots(const Tile& tile, const Shared& shared, const S* pooled) const {
+    const int channel = thread_index();
+    if (channel >= tile.channels) return;
+    pooled += channel * problem.pooled.channel_stride;
+    T& total = Rule::dots(problem)[tile.roi * problem.channels + tile.first_channel + channel];
+    T dot = first_tile == 0 ? T(0) : total;
+    for (int bin = 0; bin < tile.bins; ++bin)
+      dot += shared.values[channel][bin] * decode<T>(pooled[bin * problem.pooled.bin_stride]);
+    total = dot;
   }
 
   template <class S>

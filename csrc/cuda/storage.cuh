@@ -60,11 +60,20 @@ TORCHROI_DEVICE void load_pack(const S* source, PackAccess access, T (&values)[k
     const Pack<S> pack = *reinterpret_cast<const Pack<S>*>(source);
 #pragma unroll
     for (int c = 0; c < kPack; ++c) values[c] = decode<T>(pack.channels[c]);
+  } else if (access.count >= kPack) {
+#pragma unroll
+    for (int c = 0; c < kPack; ++c, source += access.stride) values[c] = decode<T>(*source);
   } else {
 #pragma unroll
-    for (int c = 0; c < kPack; ++c)
-      values[c] = c < access.count ? decode<T>(source[c * access.stride]) : T(0);
+    for (int c = 0; c < kPack; ++c, source += access.stride)
+      values[c] = c < access.count ? decode<T>(*source) : T(0);
   }
+}
+
+template <class T>
+TORCHROI_DEVICE void add_scaled(T (&sums)[kPack], T weight, const T (&values)[kPack]) {
+#pragma unroll
+  for (int c = 0; c < kPack; ++c) sums[c] = std::fma(weight, values[c], sums[c]);
 }
 
 template <class T, class S>
