@@ -13,6 +13,11 @@ import torchroi
 
 REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError)
 
+# Few channels, NCHW and channels-last each have their own pooling loop.
+every_loop = pytest.mark.parametrize(
+    ("channels", "layout"), [(1, "nchw"), (3, "nhwc"), (19, "nchw"), (19, "nhwc")]
+)
+
 
 def moved(values, device):
     """`values` with every tensor in it on `device`."""

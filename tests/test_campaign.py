@@ -28,5 +28,4 @@ def test_a_short_campaign_finds_nothing(kernels, cases):
 def test_exceeding_a_cap_fails_the_campaign(cap, unit):
     result = campaign("--first", "1", "--cases", "1", cap, "0")
     assert result.returncode != 0
-    assert "took more than 0" in result.stdout
-    assert f"0 {unit}" in result.stdout
+    assert f"took more than 0 {unit}" in result.stdout

@@ -94,6 +94,10 @@ def test_a_box_with_no_positive_area_takes_the_finest(pool):
     assert maps_chosen(pool, boxes, [1 / 16, 1 / 4, 1 / 32]) == [1] * 4
 
 
+def test_a_box_inverted_on_both_axes_has_a_positive_area(pool):
+    assert maps_chosen(pool, [(-900, -900)], SCALES) == [3]
+
+
 def check(pool, maps, rois, *args, arithmetic=None):
     assert_same_function(
         lambda *maps: pool(list(maps), rois, *args, **SMALL_CANON),

@@ -11,6 +11,7 @@ from op_checks import (
     assert_identical,
     assert_near,
     assert_same_function,
+    every_loop,
     floats,
     on,
     with_gradients,
@@ -18,10 +19,6 @@ from op_checks import (
 
 import torchroi
 
-# Few channels, NCHW and channels-last each have their own loop.
-every_loop = pytest.mark.parametrize(
-    ("channels", "layout"), [(1, "nchw"), (3, "nhwc"), (19, "nchw"), (19, "nhwc")]
-)
 both_alignments = pytest.mark.parametrize("aligned", [False, True])
 
 

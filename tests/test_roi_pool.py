@@ -7,14 +7,9 @@ import pytest
 import reference
 import torch
 import torchvision
-from op_checks import assert_identical, assert_same_function, floats, on
+from op_checks import assert_identical, assert_same_function, every_loop, floats, on
 
 import torchroi
-
-# Few channels, NCHW and channels-last each have their own loop.
-every_loop = pytest.mark.parametrize(
-    ("channels", "layout"), [(1, "nchw"), (3, "nhwc"), (19, "nchw"), (19, "nhwc")]
-)
 
 
 @pytest.fixture
@@ -68,7 +63,7 @@ def test_the_last_of_seven_bins_ends_with_a_box_of_width_57(roi_pool):
 @pytest.mark.parametrize("bins", [3, 7, 13, 14])
 def test_bin_edges_are_exact_at_every_width(roi_pool, bins):
     maps = torch.arange(128.0).view(1, 1, 1, 128) * floats([1, -1]).view(1, 2, 1, 1)
-    rois = floats([[0, 0, 0, last, 0] for last in range(0, 128)])
+    rois = floats([[0, 0, 0, last, 0] for last in range(128)])
     expected = reference.roi_pool(maps, rois, (1, bins)).float()
     assert_identical(roi_pool(maps, rois, (1, bins)), expected)
 

@@ -17,7 +17,7 @@ from op_calls import (
     outputs_and_gradients,
     tensor_names,
 )
-from op_checks import assert_identical, assert_near, moved
+from op_checks import assert_identical, assert_near, moved, only_on
 
 import torchroi
 
@@ -235,9 +235,10 @@ def test_results_are_bitwise_repeatable(device, backend, restore_settings, op, c
         ("paired_box_iou", [(4,), (70000, 4)]),
     ],
 )
-def test_long_gradient_sums_do_not_depend_on_the_thread_count(restore_settings, op, shapes):
+def test_long_gradient_sums_are_repeatable(device, backend, restore_settings, op, shapes):
+    only_on(backend, "cpu", "cuda")
     given = {
-        name: inputs.boxes(torch.Size(shape).numel() // 4).view(shape)
+        name: inputs.boxes(torch.Size(shape).numel() // 4).view(shape).to(device)
         for name, shape in zip(("boxes1", "boxes2"), shapes, strict=True)
     }
     results = []

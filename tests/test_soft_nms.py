@@ -26,7 +26,7 @@ def check(soft_nms, boxes, scores, **options):
     keep, decayed = soft_nms(boxes, scores, **options)
     expected = reference.soft_nms(boxes, scores, prefer=keep.tolist(), **options)
     assert_identical(keep, expected[0])
-    assert_near(decayed, expected[1], reference.arithmetic_type(boxes))
+    assert_near(decayed, expected[1])
 
 
 @pytest.mark.parametrize(

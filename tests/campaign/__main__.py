@@ -66,7 +66,7 @@ def parse_options():
     parser.add_argument("--backend", choices=["cpu", "emulated"], default="cpu")
     parser.add_argument("--first", type=int, default=0, help="the case to start from")
     parser.add_argument("--megabytes", type=int, default=4000, help="cap on resident memory")
-    parser.add_argument("--seconds", type=float, default=60, help="cap on each case")
+    parser.add_argument("--seconds", type=int, default=60, help="cap on each case")
     return parser.parse_args()
 
 

@@ -104,7 +104,8 @@ def _scene(draw, count, height, width, scale=1.0):
     Rounding decides which pixels a huge box touches, so the two never come together.
     """
     if draw.chance(0.25):
-        return draw.boxes(count, height / scale, width / scale, inputs.NON_FINITE), True
+        boxes = draw.boxes(count, height / scale, width / scale, inputs.NON_FINITE)
+        return boxes, boxes.is_floating_point()  # as an integer, inf is merely huge
     return draw.hostile_boxes(count, height / scale, width / scale), False
 
 
@@ -134,7 +135,11 @@ def _pooling(draw, op):
     def call(module, *maps, rois=rois):
         return getattr(module, op)(list(maps) if "scales" in options else maps[0], rois, **options)
 
-    assert_same_function(partial(call, torchroi), partial(call, reference), *maps)
+    # Even float64 cannot say whether a huge box's sample is just on the map or just off it.
+    arithmetic = torch.float32 if (boxes.double().abs() > 1e6).any() else None
+    assert_same_function(
+        partial(call, torchroi), partial(call, reference), *maps, arithmetic=arithmetic
+    )
     box_gradient = with_gradients(lambda rois: call(torchroi, *maps, rois=rois), rois.double())[1]
     assert not box_gradient[:, 0].any()
 

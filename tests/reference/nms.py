@@ -70,7 +70,8 @@ def soft_nms(
 ):
     """Picks and float64 scores. Where rounding could decide a pick, `prefer`'s order is taken."""
     remaining = (scores > score_threshold).numpy()
-    boxes = boxes.detach().to(arithmetic_type(boxes)).numpy()
+    wide_scores = scores.dtype != torch.float32 and scores.element_size() >= 4
+    boxes = boxes.detach().to(torch.float64 if wide_scores else arithmetic_type(boxes)).numpy()
     scores = scores.detach().double().numpy().copy()
     groups = _groups(idxs, len(boxes))
     preferred = iter(prefer)
