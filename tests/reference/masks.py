@@ -10,7 +10,7 @@ from .roi_align import roi_align
 
 
 def crop_masks(masks, boxes, mask_indices, output_size, aligned=True, pool=roi_align):
-    dtype = arithmetic_type(boxes)
+    dtype = arithmetic_type(masks, boxes)
     rois = torch.cat([mask_indices[:, None].to(dtype), boxes.to(dtype)], 1)
     return pool(masks[:, None].to(dtype), rois, output_size, 1.0, -1, aligned)[:, 0]
 
