@@ -98,7 +98,12 @@ void* Launcher::allocate_bytes(int64_t bytes) {
 
 const int64_t* Launcher::argsort(void* keys, DType dtype, int64_t rows, int64_t columns) {
   const auto options = at::device(device_).dtype(dtype == DType::Int32 ? at::kInt : at::kLong);
-  const Tensor order = at::from_blob(keys, {rows, columns}, options).argsort(/*stable=*/true, 1);
+  const int64_t sizes[] = {rows, columns};
+  const Tensor order = at::for_blob(keys, sizes)
+                           .options(options)
+                           .target_device(device_)
+                           .make_tensor()
+                           .argsort(/*stable=*/true, 1);
   return workspace_.emplace_back(order.contiguous()).const_data_ptr<int64_t>();
 }
 

@@ -1,6 +1,7 @@
 // From tensors to kernels: arithmetic types, outputs, and the call itself.
 #pragma once
 
+#include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -22,6 +23,12 @@ inline Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
 
 inline Tensor packed(const Tensor& tensor, at::ScalarType dtype) {
   return converted(tensor, dtype).contiguous();
+}
+
+// `table[indices]`, by whichever op has a gradient free of float atomics on the table's device.
+inline Tensor select_rows(const Tensor& table, const Tensor& indices) {
+  return table.is_cuda() ? table.index(c10::List<std::optional<Tensor>>({indices}))
+                         : table.index_select(0, indices);
 }
 
 DType dtype_of(at::ScalarType dtype);

@@ -1,5 +1,6 @@
 // match_boxes.
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/where.h>
 
@@ -50,8 +51,13 @@ std::tuple<Tensor, Tensor> match_boxes_autograd(const Tensor& gt_boxes, const Te
   const Tensors results = match(high_threshold, low_threshold, allow_low_quality);
   if (!needs_derivative({gt_boxes, boxes})) return {results[0], results[1]};
   // An empty box in front stands in for the -1 of having no truth.
-  const Tensor best = match(0, 0, false)[0].add(1).unsqueeze(-1).expand_as(boxes);
-  const Tensor truths = at::constant_pad_nd(gt_boxes, {0, 0, 1, 0}).gather(-2, best);
+  const Tensor padded =
+      at::constant_pad_nd(converted(gt_boxes, results[1].scalar_type()), {0, 0, 1, 0});
+  const Tensor rows = at::arange(padded.sym_numel() / 4, results[0].options())
+                          .view_symint(padded.sym_sizes().slice(0, padded.dim() - 1));
+  const Tensor best = rows.narrow(-1, 0, 1).add(match(0, 0, false)[0]).add(1);
+  const Tensor truths =
+      select_rows(padded.flatten(0, -2), best.flatten()).reshape_symint(boxes.sym_sizes());
   const Tensor overlaps = results[1].gt(0).unsqueeze(-1);
   return {results[0], TORCHROI_OP(paired_box_iou)({at::where(overlaps, truths, 0),
                                                    at::where(overlaps, boxes, 0), "iou"})[0]};

@@ -92,6 +92,7 @@ struct RoiProblem {
   int64_t images, channels;
   const void* rois;  // [roi_count, 5]
   int64_t roi_count;
+  const char* index_name;  // what to call the first column in an error
   int bin_rows, bin_columns;
   Pooled pooled;
 };

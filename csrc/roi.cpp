@@ -71,6 +71,7 @@ at::ScalarType RoiCall::describe(RoiProblem& problem, const Tensor& pooled) {
                              0};
   }
   rois_ = packed(rois_, arithmetic);
+  problem.index_name = op_ == "crop_masks" ? "mask_indices" : "the image index of boxes";
   problem.level_count = int(maps_.size());
   problem.images = maps_[0].size(0), problem.channels = maps_[0].size(1);
   problem.rois = rois_.const_data_ptr(), problem.roi_count = rois_.size(0);

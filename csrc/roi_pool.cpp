@@ -76,7 +76,7 @@ Tensor gather(const Tensor& map, const Tensor& rois, const Tensor& argmax) {
                              .unsqueeze(2)
                              .unsqueeze(3)
                              .add(argmax.clamp_min(0));
-  const Tensor values = map.reshape_symint({map.sym_numel()}).index_select(0, indices.flatten());
+  const Tensor values = select_rows(map.flatten(), indices.flatten());
   return at::where(argmax.ge(0), values.reshape_symint(argmax.sym_sizes()), 0);
 }
 

@@ -158,7 +158,7 @@ def multiscale_roi_align(
     canonical_level: float,
 ) -> Tensor:
     sides = rois[:, 3:].double() - rois[:, 1:3].double()
-    area = (sides[:, 0] * sides[:, 1]).where((sides[:, 0] > 0) & (sides[:, 1] > 0), 0)
+    area = (sides[:, 0] * sides[:, 1]).clamp(min=0)
     wanted = (canonical_level + torch.log2(area.sqrt() / canonical_scale) + 1e-6).floor()
     # Finest first, so that a box moves on only when the next level is strictly nearer.
     levels = sorted({-math.log2(scale): scales.index(scale) for scale in scales}.items())

@@ -48,8 +48,10 @@ template <class T>
 class BoxTree {
  public:
   // Runs NMS over the boxes `ranked[0..count)`, and moves at most `limit` survivors to the front.
-  int64_t suppress(const void* boxes, uint32_t* ranked, int64_t count, T threshold, int64_t limit) {
-    boxes_ = boxes, threshold_ = threshold;
+  // `blocks` is scratch memory with room for them all.
+  int64_t suppress(const void* boxes, uint32_t* ranked, int64_t count, T threshold, int64_t limit,
+                   BoxBlock<T>* blocks) {
+    boxes_ = boxes, threshold_ = threshold, leaves_ = blocks;
     build(ranked, count);
     int64_t kept = 0;
     for (int64_t next = 0; next < count && kept < limit;) {
@@ -82,6 +84,12 @@ class BoxTree {
   struct Node {
     Bounds children[kVectors];
   };
+  struct Queries {
+    T limits[kBounds][kBatch];
+    T x1[kBatch], y1[kBatch], x2[kBatch], y2[kBatch], area[kBatch];
+
+    TORCHROI_INLINE Box<T> box(size_t i) const { return {x1[i], y1[i], x2[i], y2[i], area[i], 0}; }
+  };
   struct Level {
     Scratch<Node> nodes;
     Scratch<uint16_t> alive;  // for each node, the children that hold an unsuppressed box
@@ -107,7 +115,7 @@ class BoxTree {
     arrange(ranked, order, count, 0);
     slots_.reserve(count);
     const int64_t leaves = ceil_div(count, kBlock);
-    leaves_.reserve(leaves);
+
     start_level(0, count);
     start_level(1, leaves);
     for (int64_t leaf = 0; leaf < leaves; ++leaf) {
@@ -151,15 +159,15 @@ class BoxTree {
     }
   }
 
-  // Orders boxes by size class and then along a Z curve. Boxes crowded into one cell, as happens
-  // beside a far outlier, are ordered again within their own range.
+  // Orders boxes by size class and then along a Hilbert curve. Boxes crowded into one cell, as
+  // happens beside a far outlier, are ordered again within their own range.
   void arrange(const uint32_t* ranked, Entry* order, int64_t count, int depth) {
     constexpr int kDeepest = 12, kCrowd = 4 * kBlock;
     using Words = VecLike<uint32_t, T>;
     const int64_t vectors = ceil_div(count, kLanes<T>);
-    Vec<T>* places = places_.reserve(4 * vectors);
-    Vec<T> lows[4], highs[4];
-    for (int i = 0; i < 4; ++i) highs[i] = -(lows[i] = splat<Vec<T>>(kInfinity<T>));
+    Vec<T>* places = reinterpret_cast<Vec<T>*>(leaves_);  // which are filled only later
+    Vec<T> lows[2], highs[2];
+    for (int i = 0; i < 2; ++i) highs[i] = -(lows[i] = splat<Vec<T>>(kInfinity<T>));
     for (int64_t v = 0; v < vectors; ++v) {
       uint32_t numbers[kLanes<T>];
       for (int lane = 0; lane < kLanes<T>; ++lane) {
@@ -170,19 +178,23 @@ class BoxTree {
                               box.y1 * T(0.25) + box.y2 * T(0.25), rough_log2(box.x2 - box.x1),
                               rough_log2(box.y2 - box.y1)};
       const auto usable = (box.area > 0) & (box.area < kInfinity<T>);
-      for (int i = 0; i < 4; ++i) {
-        places[4 * v + i] = place[i];
+      std::copy_n(place, 4, places + 4 * v);
+      for (int i = 0; i < 2; ++i) {
         lows[i] = choose(usable, minimum(lows[i], place[i]), lows[i]);
         highs[i] = choose(usable, maximum(highs[i], place[i]), highs[i]);
       }
     }
-    const int bits = clamp(bit_length(count) / 2 + 1, 4, 12);
+    const int bits = clamp(bit_length(count) / 2, 3, 12);
     T low[4], scale[4], most[4];
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2; ++i) {
       low[i] = reduce_lanes<Reduction::Min>(lows[i]);
       const T range = reduce_lanes<Reduction::Max>(highs[i]) - low[i];
-      most[i] = i < 2 ? T((1 << bits) - 1) : T(7);
-      scale[i] = i < 2 ? most[i] / range : T(1) / kOctavesPerClass;
+      most[i] = T((1 << bits) - 1), scale[i] = most[i] / range;
+      // Cores no larger than a leaf hardly loosen its bounds, so those all share the first class.
+      const T leaf_side = 2 * range / std::sqrt(T(count) / kBlock);
+      const T core_share = (1 - threshold_) / (1 + threshold_);
+      low[i + 2] = rough_log2(splat<Vec<T>>(leaf_side / core_share))[0] - kOctavesPerClass;
+      most[i + 2] = 7, scale[i + 2] = 1 / kOctavesPerClass;
     }
     for (int64_t v = 0; v < vectors; ++v) {
       Words cells[4];
@@ -191,8 +203,8 @@ class BoxTree {
         const Vec<T> clamped = minimum(when(cell > 0, cell), splat<Vec<T>>(most[i]));
         cells[i] = Words(__builtin_convertvector(clamped, VecLike<int32_t, T>));
       }
-      const Words keys = (spread_bits(cells[2]) << 1 | spread_bits(cells[3])) << 2 * bits |
-                         spread_bits(cells[1]) << 1 | spread_bits(cells[0]);
+      const Words keys = hilbert_index(cells[2], cells[3], 3) << 2 * bits |
+                         hilbert_index(cells[0], cells[1], bits);
       Entry* entries = order + v * kLanes<T>;
       for (int lane = 0; lane < minimum<int64_t>(kLanes<T>, count - v * kLanes<T>); ++lane) {
         entries[lane] = make_entry(keys[lane], number_of(entries[lane]));
@@ -210,7 +222,7 @@ class BoxTree {
     }
   }
 
-  static constexpr T kOctavesPerClass = 3;
+  static constexpr T kOctavesPerClass = 2;
 
   // A float's bits rise with its logarithm.
   static TORCHROI_INLINE Vec<T> rough_log2(Vec<T> size) {
@@ -220,12 +232,18 @@ class BoxTree {
     return __builtin_convertvector(steps, Vec<T>) * T(0x1p-8);
   }
 
+  // The curve never jumps, so any run of it has tight bounds. A Z curve needed thrice the visits.
   template <class Words>
-  static TORCHROI_INLINE Words spread_bits(Words bits) {
-    bits = (bits | bits << 8) & 0x00ff00ff;
-    bits = (bits | bits << 4) & 0x0f0f0f0f;
-    bits = (bits | bits << 2) & 0x33333333;
-    return (bits | bits << 1) & 0x55555555;
+  static TORCHROI_INLINE Words hilbert_index(Words x, Words y, int bits) {
+    Words index{};
+    while (bits-- > 0) {
+      const Words right = -(x >> bits & 1), up = -(y >> bits & 1);
+      index = index << 2 | ((right & 3) ^ (up & 1));
+      // The lower quadrants are mirrored about a diagonal.
+      const Words mirror = (x ^ y ^ right) & ~up;
+      x ^= mirror, y ^= mirror;
+    }
+    return index;
   }
 
   TORCHROI_INLINE bool is_alive(uint32_t slot) const {
@@ -235,12 +253,16 @@ class BoxTree {
   // A batch of boxes descends the tree together, a level at a time, which leaves no branch to
   // mispredict. Their overlaps then take effect in rank order.
   void settle(const uint32_t* numbers, const uint32_t* slots, int size) {
-    Bounds queries[kBatch / kLanes<T>];
+    Queries queries;
     for (int i = 0; i < size; i += kLanes<T>) {
-      const Bounds own = bounds_of(gather_boxes<T>(boxes_, numbers + i, size - i));
+      const BoxLanes<T> box = gather_boxes<T>(boxes_, numbers + i, size - i);
+      const Bounds own = bounds_of(box);
       for (int bound = 0; bound < kBounds; ++bound) {
-        queries[i / kLanes<T>].of[bound] = -own.of[(bound + kBounds / 2) % kBounds];
+        store<T>(queries.limits[bound] + i, -own.of[(bound + kBounds / 2) % kBounds]);
       }
+      store<T>(queries.x1 + i, box.x1), store<T>(queries.y1 + i, box.y1);
+      store<T>(queries.x2 + i, box.x2), store<T>(queries.y2 + i, box.y2);
+      store<T>(queries.area + i, box.area);
     }
     uint32_t* visits = visits_[top_ % 2].reserve(kBatch);
     int64_t count = size;
@@ -256,12 +278,14 @@ class BoxTree {
     const Vec<T> threshold = splat<Vec<T>>(threshold_);
     int64_t hits = 0;
     for (int64_t i = 0; i < count; ++i) {
-      const uint32_t visit = visits[i], query = visit >> kNodeBits, leaf = visit & kNodeMask;
+      const size_t visit = visits[i], query = visit >> kNodeBits, leaf = visit & kNodeMask;
       const unsigned itself = unsigned(slots[query] / kBlock == leaf) << slots[query] % kBlock;
-      const BoxLanes<T> box = in_every_lane(read_box<T>(boxes_, numbers[query]));
-      const unsigned bits = leaves_[leaf].overlapping(box, threshold) & alive[leaf] & ~itself;
-      visits[hits] = visit, overlaps[hits] = bits;
-      hits += bits != 0;
+      const BoxLanes<T> box = in_every_lane(queries.box(query));
+      overlaps[i] = leaves_[leaf].overlapping(box, threshold) & alive[leaf] & ~itself;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      visits[hits] = visits[i], overlaps[hits] = overlaps[i];
+      hits += overlaps[i] != 0;
     }
     // IoU is symmetric, so a box that is still alive overlaps no earlier survivor.
     for (int64_t i = 0; i < hits; ++i) {
@@ -274,38 +298,36 @@ class BoxTree {
     }
   }
 
-  static uint32_t* descend(const Level& level, const Bounds* queries, const uint32_t* visits,
-                           int64_t count, uint32_t* end) {
+  uint32_t* descend(const Level& level, const Queries& queries, const uint32_t* visits,
+                    int64_t count, uint32_t* end) {
     const Node* nodes = level.nodes.data();
+    uint16_t* found = overlaps_.reserve(count);
     const uint16_t* alive = level.alive.data();
     for (int64_t i = 0; i < count; ++i) {
-      const uint32_t visit = visits[i], query = visit >> kNodeBits, node = visit & kNodeMask;
-      const T* limits = reinterpret_cast<const T*>(&queries[query / kLanes<T>]) + query % kLanes<T>;
+      const size_t visit = visits[i], query = visit >> kNodeBits, node = visit & kNodeMask;
       unsigned bits = 0;
       TORCHROI_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Bounds& bounds = nodes[node].children[v];
-        // A difference has the sign of the comparison, even when it overflows or is tiny.
-        Vec<T> slack = limits[0] - bounds.of[0];
-        TORCHROI_UNROLL
-        for (int bound = 1; bound < kBounds; ++bound) {
-          slack = minimum(slack, limits[bound * kLanes<T>] - bounds.of[bound]);
-        }
-        bits |= lanes_above<true>(slack, Vec<T>{}) << v * kLanes<T>;
+        bits |= lanes_within<T>(nodes[node].children[v].of, queries.limits[0] + query, kBatch)
+                << v * kLanes<T>;
       }
-      end = append_set_bits(end, (visit & ~kNodeMask) + node * kBlock, bits & alive[node]);
+      found[i] = bits & alive[node];
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      end = append_set_bits(end, (visits[i] & ~kNodeMask) + (visits[i] & kNodeMask) * kBlock,
+                            found[i]);
     }
     return end;
   }
 
   const void* boxes_;
   T threshold_;
-  Scratch<BoxBlock<T>> leaves_;
+  BoxBlock<T>* leaves_;
   Level levels_[8];  // level 0 is the leaves
   int top_;
   Scratch<uint32_t> slots_;  // for each rank, its place among the leaves
   Scratch<Entry> order_;
-  Scratch<Vec<T>> places_;
+
   Scratch<uint32_t> visits_[2];
   Scratch<uint16_t> overlaps_;
   Sorter sorter_;

@@ -102,6 +102,10 @@ void iou(const IouProblem& problem, Runtime& runtime) {
                    iou_value(a, b, problem.kind, T(problem.eps)), count);
         });
   }
+  if (problem.columns > IouTiles::kColumns) {
+    fault_in(runtime, threads, problem.output,
+             problem.batch * problem.rows * problem.columns * sizeof(T));
+  }
   IouTiles(problem).for_each(problem, runtime, threads, [&](const IouTiles::Tile& tile) {
     if (problem.kind == IouKind::Plain) return iou_tile<T, true>(problem, tile);
     iou_tile<T, false>(problem, tile);

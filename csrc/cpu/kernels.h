@@ -52,6 +52,7 @@ TORCHROI_BEGIN_TARGET(TORCHROI_TARGET)
 #include "roi_align.h"
 #include "roi_align_backward.h"
 #include "roi_pool.h"
+#include "roi_pool_backward.h"
 #include "soft_nms.h"
 
 #ifdef TORCHROI_TARGET

@@ -11,15 +11,17 @@ struct Matrix {
   void* data;
   DType dtype;
   int64_t rows, columns, row_stride, column_stride;
+  bool streamed = false;  // written past the cache; see `stream_bytes`
 };
 
 template <class T, class S>
 void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* target, int step) {
   const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
   const int64_t column_stride = matrix.column_stride;
-  if (column_stride != 1 || (row_stride == 1 && rows > 1)) {
+  if (column_stride != 1 || row_stride == 1 || rows == 1) {
+    const int64_t lane_stride = rows == 1 ? 1 : row_stride;
     for (int64_t column = 0; column < columns; ++column) {
-      target[column * step] = load<T>(source + column * column_stride, rows, row_stride);
+      target[column * step] = load<T>(source + column * column_stride, rows, lane_stride);
     }
     return;
   }
@@ -32,6 +34,8 @@ void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* tar
       TORCHROI_UNROLL
       for (int row = 0; row < kLanes<T>; ++row, from += row_stride) {
         tile[row] = load<T>(from);
+        // Sixteen short streams are more than the hardware prefetcher follows.
+        __builtin_prefetch(reinterpret_cast<const char*>(from) + 256);
       }
       transpose<T>(tile);
       Vec<T>* to = target + column * step;
@@ -59,9 +63,15 @@ template <class T, class S>
 void store_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& matrix, S* target) {
   const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
   const int64_t column_stride = matrix.column_stride;
-  if (column_stride != 1 || (row_stride == 1 && rows > 1)) {
+  if (column_stride != 1 || row_stride == 1 || rows == 1) {
     for (int64_t column = 0; column < columns; ++column) {
-      store<T>(target + column * column_stride, source[column * step], rows);
+      S* to = target + column * column_stride;
+      if (std::is_same_v<S, T> && matrix.streamed && rows == kLanes<T> &&
+          uintptr_t(to) % kVectorBytes == 0) {
+        stream_vector(to, source + column * step);
+      } else {
+        store<T>(to, source[column * step], rows);
+      }
     }
     return;
   }
@@ -95,6 +105,23 @@ void store_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& mat
   }
 }
 
+// Transposes into a buffer first, because streaming needs whole cache lines in order.
+template <class T, class S>
+void stream_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& matrix, S* target) {
+  constexpr int64_t kChunk = 256;
+  S buffer[kLanes<T> * kChunk];
+  for (int64_t first = 0; first < matrix.columns; first += kChunk) {
+    const int64_t count = minimum(kChunk, matrix.columns - first);
+    store_lane_rows<T>(source + first * step, step, rows,
+                       {buffer, matrix.dtype, rows, count, count, 1}, buffer);
+    if (count == matrix.row_stride) return stream_bytes(target, buffer, rows * count * sizeof(S));
+    for (int row = 0; row < rows; ++row) {
+      stream_bytes(target + row * matrix.row_stride + first, buffer + row * count,
+                   count * sizeof(S));
+    }
+  }
+}
+
 template <class T>
 TORCHROI_INLINE int vectors_for(int64_t lanes) {
   return int(ceil_div(lanes, kLanes<T>));
@@ -115,16 +142,39 @@ void load_columns(const Matrix& matrix, Vec<T>* target) {
 template <class T>
 void store_columns(const Vec<T>* source, const Matrix& matrix) {
   const int step = vectors_for<T>(matrix.rows);
+
   const auto store_all = [&](auto* target) {
     for (int i = 0; i < step; ++i) {
       const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - i * kLanes<T>);
-      store_lane_rows<T>(source + i, step, rows, matrix,
-                         target + i * kLanes<T> * matrix.row_stride);
+      auto* first = target + i * kLanes<T> * matrix.row_stride;
+      if (matrix.streamed && matrix.column_stride == 1) {
+        stream_lane_rows<T>(source + i, step, rows, matrix, first);
+      } else {
+        store_lane_rows<T>(source + i, step, rows, matrix, first);
+      }
     }
   };
   if (matrix.dtype == DType::Int32) return store_all(static_cast<int32_t*>(matrix.data));
   visit_storage<T>(matrix.data, matrix.dtype, store_all);
 }
+
+// Fetches a small, dense matrix in steps, so that the wait for memory overlaps other work.
+class Prefetcher {
+ public:
+  Prefetcher(const Matrix& matrix, int64_t steps) : next_(static_cast<const char*>(matrix.data)) {
+    constexpr int64_t kMostBytes = 32 << 10;
+    const int64_t bytes = matrix.rows * matrix.columns * element_bytes(matrix.dtype);
+    const bool dense = matrix.column_stride == 1 && matrix.row_stride == matrix.columns;
+    lines_per_step_ = dense && bytes <= kMostBytes ? int(bytes / kCacheLine / (steps + 1) + 1) : 0;
+  }
+  TORCHROI_INLINE void step() {
+    for (int i = 0; i < lines_per_step_; ++i, next_ += kCacheLine) __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  const char* next_;
+  int lines_per_step_;
+};
 
 inline void fill_zeros(const Matrix& matrix) {
   const bool by_rows = matrix.column_stride == 1;

@@ -22,14 +22,15 @@ class GroupNms {
       kept += swept;
       if (kept == limit || count == 0) break;
       if (prefers_tree(count, swept, before - count, limit - kept)) {
-        return kept + tree_.suppress(boxes, ranked + kept, count, threshold, limit - kept);
+        return kept +
+               tree_.suppress(boxes, ranked + kept, count, threshold, limit - kept, blocks_.data());
       }
     }
     return kept;
   }
 
  private:
-  static constexpr int64_t kSweepsPerRound = 16;
+  static constexpr int64_t kSweepsPerRound = 8;
 
   // Extrapolates from the boxes that recent sweeps removed. Costs are in vector IoU tests.
   static bool prefers_tree(int64_t left, int64_t swept, int64_t removed, int64_t wanted) {

@@ -21,6 +21,7 @@ TORCHROI_INLINE void blend_taps(const Tap<T>* taps, const Source& source, const 
   }
   for (int i = 0; i < count; ++i, target += step) {
     const int64_t at = offset(i);
+
     TORCHROI_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const Vec<T> first = load<T>(sources[0] + at + v * kLanes<T>);
@@ -68,6 +69,12 @@ class AlignPooler {
       : problem_(problem), plan_(plan) {}
 
   double cycles(int64_t roi) const { return plan_.cycles(roi); }
+
+  double pixels_read(int64_t roi) const {
+    const int rows =
+        minimum(plan_.layout.footprints[roi].rows.size(), plan_[roi].y.starts[problem_.bin_rows]);
+    return double(rows) * plan_[roi].column_count;
+  }
 
   bool prefers_planar(int64_t, int64_t channels) const { return 4 * channels <= kLanes<T>; }
 

@@ -20,13 +20,17 @@ class AlignSpreader {
   double cycles(int64_t roi) const { return plan_.cycles(roi); }
 
   template <int Vectors>
-  void spread(int64_t roi, Channels channels, const Band<T> band, State& state) const {
+  void spread(int64_t roi, int64_t next_roi, Channels channels, const Band<T> band,
+              State& state) const {
     const RoiTaps<T> taps = plan_[roi];
     const int width = taps.column_count, bin_columns = problem_.bin_columns;
     const int step = bin_rows_per_step(problem_);
     const Span reaching = bin_rows_reaching(taps.y, band.rows);
     const int64_t line_vectors = int64_t(width) * Vectors;
     Vec<T>* bins = state.bins.reserve(int64_t(step) * bin_columns * Vectors);
+    Prefetcher ahead(
+        pooled_matrix(problem_, problem_.pooled, next_roi, channels, {0, problem_.bin_rows}),
+        taps.x.starts[bin_columns] + taps.y.starts[reaching.end] - taps.y.starts[reaching.begin]);
     for (int first = reaching.begin; first < reaching.end; first += step) {
       const Span rows{first, minimum(first + step, reaching.end)};
       load_columns<T>(pooled_matrix(problem_, problem_.pooled, roi, channels, rows), bins);
@@ -34,6 +38,7 @@ class AlignSpreader {
       for (int column = 0; column < bin_columns; ++column) {
         for (const Tap<T>*tap = taps.x.of(column), *end = taps.x.of(column + 1); tap != end;
              ++tap) {
+          ahead.step();
           const Vec<T> weight = splat<Vec<T>>(tap->weight);
           const Vec<T>* from = bins + column * Vectors;
           Vec<T>* to = lines + int64_t(tap->index) * Vectors;
@@ -46,6 +51,7 @@ class AlignSpreader {
       for (int row = rows.begin; row < rows.end; ++row, lines += line_vectors) {
         for (const Tap<T>*tap = taps.y.of(row), *end = taps.y.of(row + 1); tap != end; ++tap) {
           if (!band.rows.contains(tap->index)) continue;
+          ahead.step();
           const Vec<T> weight = splat<Vec<T>>(tap->weight);
           Vec<T>* sums = band.sums + int64_t(tap->index - band.rows.begin) * band.width * Vectors;
           for (int i = 0; i < width; ++i) {

@@ -15,7 +15,7 @@ struct Band {
 };
 
 // `Spreader` provides State and cycles(roi), as a Pooler does, and
-// spread<Vectors>(roi, channels, band, state), which adds one RoI's gradient to a band.
+// spread<Vectors>(roi, next_roi, channels, band, state), which adds one RoI's gradient to a band.
 template <class T, class Spreader>
 class RoiBands {
  public:
@@ -30,20 +30,19 @@ class RoiBands {
     const int64_t blocks = ceil_div(problem_.channels, kBlockChannels<T>);
     plan(threads == 1 ? 1 : ceil_div(4 * threads, blocks * problem_.images));
     for (int level = 0; level < problem_.level_count; ++level) {
-      const FeatureMap& map = problem_.levels[level];
-      fault_in(runtime, threads, map.data,
-               pixels(level) * problem_.channels * element_bytes(map.dtype));
+      fault_in(runtime, threads, problem_.levels[level].data, bytes(level));
     }
     run_tasks_with<State>(
         runtime, threads, strips_.size() * blocks, [&](int64_t task, State& state) {
           const int64_t first = task % blocks * kBlockChannels<T>;
           run_band(strips_[task / blocks],
                    {first, minimum<int64_t>(kBlockChannels<T>, problem_.channels - first)}, state);
+          finish_streaming();
         });
   }
 
  private:
-  static constexpr int64_t kBandBytes = 640 << 10;
+  static constexpr int64_t kBandBytes = 2 << 20;
 
   // A band's rows in every channel, and the RoIs that reach them.
   struct Strip {
@@ -60,6 +59,10 @@ class RoiBands {
 
   int64_t pixels(int level) const {
     return problem_.images * problem_.levels[level].height * problem_.levels[level].width;
+  }
+
+  int64_t bytes(int level) const {
+    return pixels(level) * problem_.channels * element_bytes(problem_.levels[level].dtype);
   }
 
   void plan(int64_t least_bands) {
@@ -101,7 +104,8 @@ class RoiBands {
   void run_band(const Strip& strip, Channels channels, State& state) const {
     const FeatureMap& map = problem_.levels[strip.level];
     const int64_t band_pixels = int64_t(strip.rows.size()) * map.width;
-    const Matrix whole = map_matrix(map, strip.image, channels, strip.rows.begin, 0, band_pixels);
+    Matrix whole = map_matrix(map, strip.image, channels, strip.rows.begin, 0, band_pixels);
+    whole.streamed = bytes(strip.level) >= kStreamedBytes;
     // Clearing is cheaper than transposing, so a band that is mostly untouched is cleared first.
     const bool sparse =
         3 * int64_t(strip.used_rows.size()) * strip.used_columns.size() < band_pixels;
@@ -119,7 +123,8 @@ class RoiBands {
     }
     visit_block_width<T>(channels, [&](auto width) {
       for (int64_t i = strip.begin; i < strip.end; ++i) {
-        spreader_.template spread<decltype(width)::value>(rois_[i], channels, band, state.spreader);
+        spreader_.template spread<decltype(width)::value>(
+            rois_[i], rois_[minimum(i + 1, strip.end - 1)], channels, band, state.spreader);
       }
     });
     if (!sparse) return store_columns<T>(band.sums, whole);

@@ -38,8 +38,15 @@ inline Matrix pooled_matrix(const RoiProblem& problem, const Pooled& pooled, int
                             Channels channels, Span bin_rows) {
   const int64_t offset = roi * pooled.roi_stride + channels.first * pooled.channel_stride +
                          int64_t(bin_rows.begin) * problem.bin_columns * pooled.bin_stride;
-  return {advance(pooled.data, pooled.dtype, offset),     pooled.dtype,          channels.count,
-          int64_t(bin_rows.size()) * problem.bin_columns, pooled.channel_stride, pooled.bin_stride};
+  return {
+      advance(pooled.data, pooled.dtype, offset),
+      pooled.dtype,
+      channels.count,
+      int64_t(bin_rows.size()) * problem.bin_columns,
+      pooled.channel_stride,
+      pooled.bin_stride,
+      bin_rows.size() == problem.bin_rows &&
+          problem.roi_count * pooled.roi_stride * element_bytes(pooled.dtype) >= kStreamedBytes};
 }
 
 inline void* pixel_address(const FeatureMap& map, int64_t image, int64_t channel, int y, int x) {
@@ -62,7 +69,7 @@ inline Matrix map_matrix(const FeatureMap& map, int64_t image, Channels channels
 template <class T>
 [[noreturn]] void refuse_image_index(const RoiProblem& problem, int64_t roi) {
   std::ostringstream message;
-  message << "the image or mask index of boxes[" << roi << "] must be a whole number in [0, "
+  message << problem.index_name << "[" << roi << "] must be a whole number in [0, "
           << problem.images << "), got " << static_cast<const T*>(problem.rois)[5 * roi];
   throw std::out_of_range(message.str());
 }
@@ -76,21 +83,26 @@ class RoiLayout {
     int64_t image, begin, end;
   };
 
-  template <class T, class FootprintOf>
-  void build(const RoiProblem& problem, const FootprintOf& footprint_of) {
+  explicit RoiLayout(const RoiProblem& problem) { footprints.reserve(problem.roi_count); }
+
+  // Call this once `footprints` is filled.
+  template <class T>
+  void sort(const RoiProblem& problem) {
     const int64_t count = problem.roi_count;
-    footprints.reserve(count);
     order.reserve(count);
     for (int64_t roi = 0; roi < count; ++roi) {
-      footprints[roi] = footprint_of(roi), order[roi] = roi;
+      order[roi] = roi;
       if (footprints[roi].image < 0) refuse_image_index<T>(problem, roi);
       if (footprints[roi].empty()) footprints[roi].rows = footprints[roi].columns = {0, 0};
     }
     const auto map_of = [&](uint32_t roi) {
       return footprints[roi].level * problem.images + footprints[roi].image;
     };
+    int tallest = 0;
+    for (int level = 0; level < problem.level_count; ++level)
+      tallest = maximum(tallest, problem.levels[level].height);
     Sorter().sort_by(order.data(), count, [&](uint32_t roi) {
-      return map_of(roi) << kRowBits | footprints[roi].rows.begin;
+      return map_of(roi) * tallest + footprints[roi].rows.begin;
     });
     for (int64_t i = 0; i < count; ++i) {
       const Footprint& footprint = footprints[roi(i)];
@@ -106,9 +118,6 @@ class RoiLayout {
   Scratch<Footprint> footprints;
   Scratch<Entry> order;
   std::vector<Group> groups;
-
- private:
-  static constexpr int kRowBits = 24;
 };
 
 }  // namespace

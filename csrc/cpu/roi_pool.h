@@ -1,8 +1,8 @@
-// RoIPool, forward and backward.
+// RoIPool forward.
 #pragma once
 
 #include "../geometry/binning.h"
-#include "roi_bands.h"
+
 #include "roi_sweep.h"
 
 namespace torchroi {
@@ -15,25 +15,31 @@ class MaxPooler {
     Scratch<Vec<T>> values, indices;
   };
 
-  explicit MaxPooler(const RoiPoolProblem& problem) : problem_(problem) {
-    spans_.reserve(problem.roi_count * (problem.bin_rows + problem.bin_columns));
+  MaxPooler(const RoiPoolProblem& problem, Runtime& runtime) : layout(problem), problem_(problem) {
+    const int64_t spans = problem.roi_count * (problem.bin_rows + problem.bin_columns);
+    spans_.reserve(spans);
     finite_.reserve(problem.roi_count);
-    layout.build<T>(problem, [&](int64_t roi) {
-      const auto placed = place_roi<T>(problem, roi);
-      const Footprint footprint = placed.footprint();
-      finite_[roi] = placed.roi.finite;
-      for (int i = 0; i < problem.bin_rows; ++i)
-        rows_of(roi)[i] = footprint.empty() ? Span{0, 0} : placed.y.bin(i);
-      for (int i = 0; i < problem.bin_columns; ++i) columns_of(roi)[i] = placed.x.bin(i);
-      return footprint;
+    const int threads = threads_for(runtime, 60.0 * problem.roi_count + 10.0 * spans);
+    run_shares(runtime, threads, problem.roi_count, [&](int64_t begin, int64_t end) {
+      for (int64_t roi = begin; roi < end; ++roi) {
+        const auto placed = place_roi<T>(problem, roi);
+        const bool empty = (layout.footprints[roi] = placed.footprint()).empty();
+        finite_[roi] = placed.roi.finite;
+        for (int i = 0; i < problem.bin_rows; ++i)
+          rows_of(roi)[i] = empty ? Span{0, 0} : placed.y.bin(i);
+        for (int i = 0; i < problem.bin_columns; ++i) columns_of(roi)[i] = placed.x.bin(i);
+      }
     });
+    layout.sort<T>(problem);
   }
 
   RoiLayout layout;
 
+  double pixels_read(int64_t roi) const {
+    return double(layout.footprints[roi].rows.size()) * layout.footprints[roi].columns.size();
+  }
   double cycles(int64_t roi) const {
-    const Footprint& place = layout.footprints[roi];
-    return 100 + 2.0 * place.rows.size() * place.columns.size() + 20.0 * bin_count(problem_);
+    return 100 + 2 * pixels_read(roi) + 20.0 * bin_count(problem_);
   }
 
   // The planar loop reads a vector of pixels at a time, but then handles each column singly.
@@ -100,35 +106,6 @@ class MaxPooler {
             store<T>(output + first + i, load<T>(results + i), problem_.bin_columns - i);
           }
         });
-      }
-    }
-  }
-
-  // Pixels outside the band are skipped, which also makes any argmax from a direct call safe.
-  template <int Vectors>
-  void spread(int64_t roi, Channels channels, const Band<T> band, State& state) const {
-    Span reaching{0, 0};
-    for (int row = 0; row < problem_.bin_rows; ++row) {
-      if (rows_of(roi)[row].overlaps(band.rows)) reaching = reaching.joined({row, row + 1});
-    }
-    const int step = bin_rows_per_step(problem_);
-    Vec<T>* grads = state.values.reserve(int64_t(step) * problem_.bin_columns * Vectors);
-    const uint32_t first_pixel = band.rows.begin * band.width,
-                   pixels = band.rows.size() * band.width;
-    constexpr int64_t kStride = Vectors * kLanes<T>;
-    for (int first = reaching.begin; first < reaching.end; first += step) {
-      const Span rows{first, minimum(first + step, reaching.end)};
-      load_columns<T>(pooled_matrix(problem_, problem_.pooled, roi, channels, rows), grads);
-      const Matrix indices = pooled_matrix(problem_, argmax(), roi, channels, rows);
-      // Channels go innermost, because neighbouring bins often add to the same pixel.
-      for (int64_t bin = 0; bin < indices.columns; ++bin) {
-        const int32_t* index = static_cast<const int32_t*>(indices.data) + bin;
-        const T* grad = reinterpret_cast<const T*>(grads) + bin * kStride;
-        T* sums = reinterpret_cast<T*>(band.sums);
-        for (int c = 0; c < channels.count; ++c, index += indices.row_stride) {
-          const uint32_t pixel = uint32_t(*index) - first_pixel;
-          if (pixel < pixels) sums[pixel * kStride + c] += grad[c];
-        }
       }
     }
   }
@@ -215,18 +192,12 @@ class MaxPooler {
 
 template <class T>
 void roi_pool(const RoiPoolProblem& problem, Runtime& runtime) {
-  const MaxPooler<T> pooler(problem);
+  const MaxPooler<T> pooler(problem, runtime);
   RoiSweep<T, MaxPooler<T>>(problem, pooler.layout, pooler).run(runtime, [&](int threads) {
     const int64_t count = problem.roi_count * problem.channels * bin_count(problem);
     fault_in(runtime, threads, problem.pooled.data, count * element_bytes(problem.pooled.dtype));
     if (problem.argmax) fault_in(runtime, threads, problem.argmax, count * sizeof(int32_t));
   });
-}
-
-template <class T>
-void roi_pool_backward(const RoiPoolProblem& problem, Runtime& runtime) {
-  const MaxPooler<T> pooler(problem);
-  RoiBands<T, MaxPooler<T>>(problem, pooler.layout, pooler).run(runtime);
 }
 
 }  // namespace

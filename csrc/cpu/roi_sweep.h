@@ -24,6 +24,7 @@ struct Window {
 // `Pooler` provides:
 //   State                                       scratch memory for one thread
 //   cycles(roi)                                 a rough cost for one vector of channels
+//   pixels_read(roi)
 //   prefers_planar(roi, channel_count)
 //   for_each_row(roi, visitor)                  the spans of rows that the RoI reads
 //   pool<Vectors>(roi, channels, window, state)
@@ -44,11 +45,12 @@ class RoiSweep {
     prepare(threads);
     run_tasks_with<State>(runtime, threads, tasks_.size(), [&](int64_t index, State& state) {
       const Task& task = tasks_[index];
-      if (task.route == Route::InPlace) return run_in_place(task, state);
-      if (task.route == Route::Staged) return run_staged(task, state);
-      for (int64_t i = task.begin; i < task.end; ++i) {
+      if (task.route == Route::InPlace) run_in_place(task, state);
+      if (task.route == Route::Staged) run_staged(task, state);
+      for (int64_t i = task.begin; task.route == Route::Planar && i < task.end; ++i) {
         pooler_.pool_planar(rois_[i], task.channels, state.pooler);
       }
+      finish_streaming();
     });
   }
 
@@ -78,16 +80,25 @@ class RoiSweep {
     Scratch<Vec<T>> ring;
   };
 
-  static bool readable_in_place(const FeatureMap& map) {
+  // Wide pixels that many RoIs read are staged all the same, since in place the few bytes that a
+  // block takes from each crowd into few cache sets.
+  bool reads_in_place(const RoiLayout::Group& group) const {
+    const FeatureMap& map = problem_.levels[group.level];
     const bool half = map.dtype == DType::Float16 || map.dtype == DType::BFloat16;
-    return map.channel_stride == 1 && (map.dtype == kDType<T> || (half && sizeof(T) == 4));
+    if (map.channel_stride != 1 || !(map.dtype == kDType<T> || (half && sizeof(T) == 4)))
+      return false;
+    const double pixels = double(map.height) * map.width;
+    double read = 0;
+    for (int64_t i = group.begin; i < group.end; ++i) read += pooler_.pixels_read(layout_.roi(i));
+    return read < 5 * pixels || pixels * kBlockVectors * kVectorBytes > kRingBytes ||
+           map.column_stride * element_bytes(map.dtype) < 2048;
   }
 
   static int ring_rows_for(int rows) { return 1 << bit_length(maximum(rows, 1) - 1); }
 
   void plan(const RoiLayout::Group& group, int threads) {
     const FeatureMap& map = problem_.levels[group.level];
-    const int64_t direct = readable_in_place(map) ? problem_.channels / kLanes<T> * kLanes<T> : 0;
+    const int64_t direct = reads_in_place(group) ? problem_.channels / kLanes<T> * kLanes<T> : 0;
     const Channels rest{direct, problem_.channels - direct};
     // Several tasks a thread even out the load; this group gets its share of them.
     const int64_t wanted =

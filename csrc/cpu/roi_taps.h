@@ -30,17 +30,17 @@ struct RoiTaps {
 template <class T>
 class TapPlan {
  public:
-  TapPlan(const RoiAlignProblem& problem, Runtime& runtime) : problem_(problem) {
+  TapPlan(const RoiAlignProblem& problem, Runtime& runtime) : layout(problem), problem_(problem) {
     const int64_t count = problem.roi_count;
     rois_.reserve(count);
-    footprints_.reserve(count);
+
     const int threads =
         threads_for(runtime, 60.0 * count * (problem.bin_rows + problem.bin_columns));
     arenas_.resize(threads);
     std::atomic<int> next_arena{0};
     run_shares(runtime, threads, count,
                [&](int64_t begin, int64_t end) { build(begin, end, arenas_[next_arena++]); });
-    layout.build<T>(problem, [&](int64_t roi) { return footprints_[roi]; });
+    layout.sort<T>(problem);
   }
 
   const RoiTaps<T>& operator[](int64_t roi) const { return rois_[roi]; }
@@ -54,14 +54,33 @@ class TapPlan {
   RoiLayout layout;
 
  private:
-  struct Arena {
-    Scratch<int> ints;
-    Scratch<Tap<T>> taps;
+  // Memory that never moves, taken in pieces whose size is known only once they are written.
+  template <class Item>
+  class Pool {
+   public:
+    Item* room_for(int64_t count) {
+      if (end_ - next_ < count) {
+        block_size_ = maximum(count, minimum<int64_t>(2 * block_size_, 1 << 17));
+        next_ = blocks_.emplace_back().reserve(block_size_), end_ = next_ + block_size_;
+      }
+      return next_;
+    }
+    void take(int64_t count) { next_ += count; }
+
+   private:
+    std::vector<Scratch<Item>> blocks_;
+    Item *next_ = nullptr, *end_ = nullptr;
+    int64_t block_size_ = 1024;
+  };
+  struct alignas(kCacheLine) Arena {
+    Pool<int> ints;
+    Pool<Tap<T>> taps;
   };
 
   // Samples give two taps each, and neighbouring bins share few pixels.
   static int64_t most_taps(const SampledAxis<T>& axis) {
     const double by_samples = 2.0 * axis.samples * axis.bins;
+    if (axis.samples <= 4) return int64_t(by_samples);
     const double rounding =
         (std::abs(double(axis.start)) + std::abs(double(axis.bin_size)) * axis.bins) * 1e-6;
     const double by_pixels =
@@ -71,17 +90,12 @@ class TapPlan {
 
   void build(int64_t begin, int64_t end, Arena& arena) {
     const int rows = problem_.bin_rows, columns = problem_.bin_columns;
-    int64_t tap_count = 0, int_count = 0;
-    for (int64_t roi = begin; roi < end; ++roi) {
-      const auto placed = place_roi<T>(problem_, roi);
-      tap_count += most_taps(placed.y) + most_taps(placed.x);
-      int_count += rows + columns + 2 + most_taps(placed.x);
-    }
-    int* ints = arena.ints.reserve(int_count);
-    Tap<T>* taps = arena.taps.reserve(tap_count);
     for (int64_t roi = begin; roi < end; ++roi) {
       auto placed = place_roi<T>(problem_, roi);
       if (!placed.roi.finite) placed.y.samples = placed.x.samples = 0;
+      const int64_t most_x = most_taps(placed.x);
+      int* ints = arena.ints.room_for(rows + columns + 2 + most_x);
+      Tap<T>* taps = arena.taps.room_for(most_taps(placed.y) + most_x);
       RoiTaps<T>& result = rois_[roi];
       result.finite = placed.roi.finite;
       const Span y = fill(placed.y, result.y = {ints, taps});
@@ -96,13 +110,14 @@ class TapPlan {
       } else {
         for (int i = 0; i < x_taps; ++i) ints[i] = std::exchange(taps[i].index, i);
       }
-      ints += result.column_count, taps += x_taps;
-      footprints_[roi] = {placed.roi.image, placed.roi.level, y, x};
+      arena.ints.take(rows + columns + 2 + result.column_count);
+      arena.taps.take(result.y.starts[rows] + x_taps);
+      layout.footprints[roi] = {placed.roi.image, placed.roi.level, y, x};
     }
   }
 
   // Returns the pixels that the taps span.
-  static Span fill(const SampledAxis<T> axis, const AxisTaps<T> target) {
+  static TORCHROI_INLINE Span fill(const SampledAxis<T> axis, const AxisTaps<T> target) {
     int count = 0, low = axis.pixels, high = -1;
     for (int bin = 0; bin < axis.bins; ++bin) {
       target.starts[bin] = count;
@@ -117,7 +132,7 @@ class TapPlan {
 
   const RoiAlignProblem& problem_;
   Scratch<RoiTaps<T>> rois_;
-  Scratch<Footprint> footprints_;
+
   std::vector<Arena> arenas_;
 };
 

@@ -17,7 +17,7 @@
 namespace torchroi {
 namespace {
 
-constexpr int kVectorBytes = TORCHROI_VECTOR_BYTES;
+constexpr int kVectorBytes = TORCHROI_VECTOR_BYTES, kCacheLine = 64;
 
 template <class T, int Count>
 struct VectorOf {
@@ -34,6 +34,9 @@ template <class T>
 using LaneInt = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
 template <class T>
 using IntVec = Vec<LaneInt<T>>;
+
+template <class T>
+constexpr unsigned kEveryLane = (1u << kLanes<T>)-1;
 
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
@@ -91,9 +94,29 @@ TORCHROI_INLINE unsigned lanes_above(V a, V b) {
 #endif
 }
 
+// Bit i is set if lane i of every one of `values` is at most its limit, `limits[k * stride]`.
+template <class T, int Count>
+TORCHROI_INLINE unsigned lanes_within(const Vec<T> (&values)[Count], const T* limits, int stride) {
+#if TORCHROI_VECTOR_BYTES == 64
+  if constexpr (sizeof(T) == 4) {
+    __mmask16 bits = 0xffff;
+    TORCHROI_UNROLL
+    for (int k = 0; k < Count; ++k) {
+      bits =
+          _mm512_mask_cmp_ps_mask(bits, splat<Vec<T>>(limits[k * stride]), values[k], _CMP_GE_OQ);
+    }
+    return bits;
+  }
+#endif
+  auto within = values[0] <= limits[0];
+  TORCHROI_UNROLL
+  for (int k = 1; k < Count; ++k) within &= values[k] <= limits[k * stride];
+  return lanes_above<true>(Vec<T>{}, Vec<T>(within)) ^ kEveryLane<T>;
+}
+
 template <class V>
 TORCHROI_INLINE bool any_nan(V vector) {
-  return lanes_above<true>(vector, vector) != (1u << kLanes<Scalar<V>>)-1;
+  return lanes_above<true>(vector, vector) != kEveryLane<Scalar<V>>;
 }
 
 template <class Pattern, class V, int... Lane>

@@ -172,6 +172,21 @@ TORCHROI_INLINE Vec<T> load(const S* source, int64_t count, int64_t stride) {
 }
 
 template <class T, class S>
+TORCHROI_INLINE T load_one(const S* source) {
+  if constexpr (std::is_same_v<S, BFloat16>) {
+    return reinterpret_bits<float>(uint32_t(*source) << 16);
+  } else if constexpr (std::is_same_v<S, Float16>) {
+#if TORCHROI_VECTOR_BYTES > 16
+    return _cvtsh_ss(uint16_t(*source));
+#else
+    return load<T>(source, 1)[0];
+#endif
+  } else {
+    return T(*source);
+  }
+}
+
+template <class T, class S>
 TORCHROI_INLINE void store(S* target, Vec<T> values, int64_t count = kLanes<T>) {
   const auto raw = encode<T, S>(values);
   if (count >= kLanes<T>) {
@@ -179,6 +194,37 @@ TORCHROI_INLINE void store(S* target, Vec<T> values, int64_t count = kLanes<T>) 
   } else {
     store_bytes(target, raw, count * sizeof(S));
   }
+}
+
+// An output of this size does not stay in the cache anyway.
+constexpr int64_t kStreamedBytes = 16 << 20;
+
+// `target` is aligned to a vector.
+TORCHROI_INLINE void stream_vector(void* target, const void* source) {
+#ifdef TORCHROI_X86
+  TORCHROI_X86(stream_ps)(static_cast<float*>(target),
+                          load<float>(static_cast<const float*>(source)));
+#else
+  memcpy(target, source, kVectorBytes);
+#endif
+}
+
+// A copy that bypasses the cache, so that the lines it overwrites are not fetched first. The thread
+// must call `finish_streaming` before another reads them.
+inline void stream_bytes(void* target, const void* source, int64_t bytes) {
+  char* to = static_cast<char*>(target);
+  const char* from = static_cast<const char*>(source);
+  const int64_t head = minimum<int64_t>(bytes, -uintptr_t(to) % kCacheLine),
+                end = head + (bytes - head) / kCacheLine * kCacheLine;
+  if (head > 0) memcpy(to, from, head);
+  for (int64_t i = head; i < end; i += kVectorBytes) stream_vector(to + i, from + i);
+  if (end < bytes) memcpy(to + end, from + end, bytes - end);
+}
+
+TORCHROI_INLINE void finish_streaming() {
+#ifdef TORCHROI_X86
+  _mm_sfence();
+#endif
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../backend.h"
-#include "../geometry/arithmetic.h"
+#include "simd.h"
 
 namespace torchroi {
 namespace {
@@ -15,8 +15,9 @@ class Scratch {
   Item* reserve(int64_t count) {
     if (count > capacity_) {
       capacity_ = maximum(count, capacity_ + capacity_ / 2);
-      memory_.reset(new char[capacity_ * sizeof(Item) + kLine]);
-      items_ = reinterpret_cast<Item*>((uintptr_t(memory_.get()) + kLine - 1) / kLine * kLine);
+      memory_.reset(new char[capacity_ * sizeof(Item) + kCacheLine]);
+      items_ = reinterpret_cast<Item*>((uintptr_t(memory_.get()) + kCacheLine - 1) / kCacheLine *
+                                       kCacheLine);
     }
     return items_;
   }
@@ -28,7 +29,6 @@ class Scratch {
   Item& operator[](int64_t index) const { return items_[index]; }
 
  private:
-  static constexpr int kLine = 64;
   std::unique_ptr<char[]> memory_;
   Item* items_ = nullptr;
   int64_t capacity_ = 0;

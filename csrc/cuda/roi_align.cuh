@@ -62,7 +62,7 @@ struct AlignRule {
   template <class S>
   static TORCHROI_DEVICE void add_row(Tap<T> row, const Entry& column, const PackSource<S>& source,
                                       T (&sums)[kPack]) {
-    constexpr int kTogether = 4;
+    constexpr int kTogether = 3;
 #pragma unroll 1
     for (int first = 0; first < column.count; first += kTogether) {
       const Tap<T>* taps = column.taps + first;

@@ -14,7 +14,7 @@ struct BinnedAxis {
 
   template <class T>
   static TORCHROI_INLINE BinnedAxis place(T low, T high, int bins, int pixels) {
-    low = std::round(low), high = maximum(low, std::round(high));
+    low = round_half_away(low), high = maximum(low, round_half_away(high));
     // Shrinking far corners together keeps every bin edge on its side of the map.
     while (maximum(-low, high) > T(0x1p60)) low = shrink(low), high = shrink(high);
     const int64_t length = int64_t(high) - int64_t(low) + 1;
@@ -28,6 +28,13 @@ struct BinnedAxis {
     // There are at most 2^16 bins, so this sum fits.
     const uint32_t extra = (uint32_t(index) * remainder + uint32_t(round_up)) / uint32_t(bins);
     return int(clamp<int64_t>(start + index * quotient + extra, 0, pixels));
+  }
+
+  // Equals std::round, which is a library call on the CPU.
+  template <class T>
+  static TORCHROI_INLINE T round_half_away(T value) {
+    constexpr T kJustUnderHalf = T(0.5) - (sizeof(T) == 4 ? T(0x1p-25) : T(0x1p-54));
+    return std::trunc(value + std::copysign(kJustUnderHalf, value));
   }
 
   template <class T>

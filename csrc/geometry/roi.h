@@ -16,12 +16,16 @@ struct Roi {
 };
 
 template <class T>
+TORCHROI_INLINE int64_t read_image_index(const RoiProblem& problem, int64_t roi) {
+  const T index = static_cast<const T*>(problem.rois)[5 * roi];
+  return index >= 0 && index < T(problem.images) && index == T(int(index)) ? int(index) : -1;
+}
+
+template <class T>
 TORCHROI_INLINE Roi<T> read_roi(const RoiProblem& problem, int64_t index) {
   const T* row = static_cast<const T*>(problem.rois) + 5 * index;
-  const bool names_image =
-      row[0] >= 0 && row[0] < T(problem.images) && row[0] == std::floor(row[0]);
-  const T width = row[3] - row[1], height = row[4] - row[2];
-  const double area = width > 0 && height > 0 ? double(width * height) : 0.0;
+  const T product = (row[3] - row[1]) * (row[4] - row[2]);
+  const double area = product > 0 ? product : 0;
   int level = 0;
   double reached = -1;
   for (int candidate = 0; candidate < problem.level_count; ++candidate) {
@@ -29,7 +33,7 @@ TORCHROI_INLINE Roi<T> read_roi(const RoiProblem& problem, int64_t index) {
     if (area >= min_area && min_area > reached) level = candidate, reached = min_area;
   }
   const T scale = T(problem.levels[level].scale);
-  Roi<T> roi{names_image ? int64_t(row[0]) : -1,
+  Roi<T> roi{read_image_index<T>(problem, index),
              level,
              true,
              row[1] * scale,

@@ -62,7 +62,7 @@ struct SampledAxis {
     // One step past the last sample flushes what is pending.
     for (int visited = 0; visited <= run.count; ++visited) {
       const bool done = visited == run.count;
-      const T ordinal = T(bin_size < 0 ? run.count - 1 - visited : visited) + T(0.5);
+      const T ordinal = T(bin_size < 0 ? run.count - 1 - visited : run.first + visited) + T(0.5);
       const T position = run.origin + ordinal * run.length / run.samples;
       if (!done && !(position >= T(-1) && position <= T(pixels))) continue;
       const T clamped = clamp(position, T(0), T(pixels - 1));
@@ -82,23 +82,28 @@ struct SampledAxis {
     }
   }
 
-  // Sample i of `count` lies at origin + (i + 0.5) * length / samples.
+  // The `count` samples from number `first` on, where sample i lies at
+  // origin + (i + 0.5) * length / samples. Numbering starts after `skipped` of the bin's samples.
   struct Run {
     T origin, length, samples, skipped;
-    int count;
+    int first, count;
   };
 
   TORCHROI_INLINE Run samples_to_visit(int bin) const {
-    if (samples <= T(kMostVisitedSamples)) {
-      return {start + T(bin) * bin_size, bin_size, samples, 0, int(samples)};
-    }
+    const T bin_start = start + T(bin) * bin_size;
+    if (samples <= T(kMostVisitedSamples))
+      return {bin_start, bin_size, samples, 0, 0, int(samples)};
     // Only adaptive sampling gets here, so samples are just under a pixel apart.
     const double step = double(bin_size) / double(samples);
     const double low = double(start) + bin * double(bin_size);
-    const double before = clamp(std::floor((-2 - low) / step), 0.0, double(samples));
+    const double before = clamp(std::floor((-3 - low) / step), 0.0, double(samples));
     const double origin = low + before * step;
-    const double count = minimum(double(samples) - before, std::ceil((pixels + 1 - origin) / step));
-    return {T(origin), T(step), 1, T(before), int(clamp(count, 0.0, 2.0 * pixels + 8))};
+    const double left = minimum(double(samples) - before, std::ceil((pixels + 2 - origin) / step));
+    const int count = int(clamp(left, 0.0, 2.0 * pixels + 8));
+    // Further out, float32 could no longer place a sample to within a pixel.
+    if (std::abs(start) + samples < T(1 << 20))
+      return {bin_start, bin_size, samples, 0, int(before), count};
+    return {T(origin), T(step), 1, T(before), 0, count};
   }
 };
 

@@ -1,0 +1,119 @@
+// RoIPool's gradient. A task owns some channels of one image and scatters its RoIs in index order:
+// no atomics, and the same sums with any thread count.
+#pragma once
+
+#include "roi_layout.h"
+
+namespace torchroi {
+namespace {
+
+template <class T>
+class ArgmaxScatter {
+ public:
+  explicit ArgmaxScatter(const RoiPoolProblem& problem)
+      : problem_(problem),
+        map_(problem.levels[0]),
+        pixels_(int64_t(map_.height) * map_.width),
+        starts_(problem.images + 2) {
+    int64_t* images = images_.reserve(problem.roi_count);
+    for (int64_t roi = 0; roi < problem.roi_count; ++roi) {
+      images[roi] = read_image_index<T>(problem, roi);
+      if (images[roi] < 0) refuse_image_index<T>(problem, roi);
+      ++starts_[images[roi] + 2];
+    }
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    rois_.reserve(problem.roi_count);
+    for (int64_t roi = 0; roi < problem.roi_count; ++roi) rois_[starts_[images[roi] + 1]++] = roi;
+  }
+
+  void run(Runtime& runtime) const {
+    constexpr int64_t kMostSums = (512 << 10) / sizeof(T), kLineOfChannels = 32;
+    const int64_t channels = problem_.channels, planes = problem_.images * channels;
+    const int threads =
+        threads_for(runtime, 3.0 * problem_.roi_count * channels * bin_count(problem_) +
+                                 planes * pixels_ / 4.0);
+    int64_t block = clamp<int64_t>(minimum(kMostSums / pixels_, planes / threads), 1, 256);
+    if (map_.channel_stride == 1) block = ceil_div(block, kLineOfChannels) * kLineOfChannels;
+    const int64_t blocks = ceil_div(channels, block);
+    fault_in(runtime, threads, map_.data, planes * pixels_ * element_bytes(map_.dtype));
+    run_tasks_with<Scratch<T>>(
+        runtime, threads, problem_.images * blocks, [&](int64_t task, Scratch<T>& scratch) {
+          const int64_t first = task % blocks * block;
+          run_block(task / blocks, {first, minimum(block, channels - first)}, scratch);
+        });
+  }
+
+ private:
+  // Sums are kept in the gradient's layout, and in the gradient itself if that is no less compact.
+  void run_block(int64_t image, Channels channels, Scratch<T>& scratch) const {
+    const Matrix target = map_matrix(map_, image, channels, 0, 0, pixels_);
+    if (starts_[image] == starts_[image + 1]) return fill_zeros(target);
+    const bool planar = target.column_stride == 1;
+    const int64_t runs = planar || channels.count == problem_.channels ? 1 : pixels_,
+                  size = channels.count * pixels_;
+    const bool in_place =
+        map_.dtype == kDType<T> && (runs == 1 || size * int64_t(sizeof(T)) > kMostScratch);
+    T* data = in_place ? static_cast<T*>(target.data) : scratch.reserve(size);
+    const Matrix sums = in_place ? target : Matrix{data,
+                                                   kDType<T>,
+                                                   channels.count,
+                                                   pixels_,
+                                                   planar ? pixels_ : 1,
+                                                   planar ? 1 : channels.count};
+    fill_zeros(sums);
+    visit_storage<T>(problem_.pooled.data, problem_.pooled.dtype,
+                     [&](const auto* grad) { scatter(image, channels, grad, sums); });
+    if (in_place) return;
+    visit_storage<T>(target.data, target.dtype, [&](auto* output) {
+      const int64_t length = size / runs;
+      for (int64_t run = 0; run < runs; ++run, data += length, output += target.column_stride) {
+        for (int64_t i = 0; i < length; i += kLanes<T>)
+          store<T>(output + i, load<T>(data + i, length - i), length - i);
+      }
+    });
+  }
+
+  // An argmax off the map is skipped: -1 for an empty bin, or anything that a direct call passes.
+  template <class S>
+  void scatter(int64_t image, Channels channels, const S* grad, const Matrix sums) const {
+    const Pooled layout = problem_.pooled;
+    const int64_t bins = bin_count(problem_);
+    const uint32_t pixels = uint32_t(pixels_);
+    for (int64_t i = starts_[image]; i < starts_[image + 1]; ++i) {
+      const int64_t roi = rois_[i];
+      const int32_t* argmax = problem_.argmax + (roi * problem_.channels + channels.first) * bins;
+      const S* grads = grad + roi * layout.roi_stride + channels.first * layout.channel_stride;
+      if (i + 1 < starts_[image + 1]) {
+        const int64_t next = rois_[i + 1], count = minimum<int64_t>(channels.count * bins, 2048);
+        for (int64_t k = 0; k < count; k += 16) {
+          __builtin_prefetch(argmax + (next - roi) * problem_.channels * bins + k, 0, 2);
+          __builtin_prefetch(grads + (next - roi) * layout.roi_stride + k, 0, 2);
+        }
+      }
+      T* plane = static_cast<T*>(sums.data);
+      for (int64_t c = 0; c < channels.count;
+           ++c, argmax += bins, grads += layout.channel_stride, plane += sums.row_stride) {
+        for (int64_t bin = 0; bin < bins; ++bin) {
+          const uint32_t pixel = argmax[bin];
+          if (pixel < pixels)
+            plane[pixel * sums.column_stride] += load_one<T>(grads + bin * layout.bin_stride);
+        }
+      }
+    }
+  }
+
+  static constexpr int64_t kMostScratch = 8 << 20;
+  const RoiPoolProblem& problem_;
+  const FeatureMap& map_;
+  const int64_t pixels_;
+  std::vector<int64_t> starts_;  // image i has rois_[starts_[i]..starts_[i + 1])
+  Scratch<int64_t> images_, rois_;
+};
+
+template <class T>
+void roi_pool_backward(const RoiPoolProblem& problem, Runtime& runtime) {
+  ArgmaxScatter<T>(problem).run(runtime);
+}
+
+}  // namespace
+}  // namespace torchroi
