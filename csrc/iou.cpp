@@ -1,9 +1,8 @@
 // The IoU family. Each public op converts and broadcasts its boxes, and calls `_box_iou`.
-#include "iou.h"
-
 #include <ATen/ops/cat.h>
 
 #include "checks.h"
+#include "derivatives.h"
 #include "launch.h"
 
 namespace torchroi {

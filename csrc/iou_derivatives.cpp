@@ -4,8 +4,8 @@
 
 #include "jet.h"
 
+#include "derivatives.h"
 #include "geometry/iou.h"
-#include "iou.h"
 
 namespace torchroi {
 namespace {

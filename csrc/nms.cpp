@@ -1,12 +1,8 @@
 // nms, batched_nms, padded_nms and soft_nms.
-#include <ATen/TensorOperators.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/exp.h>
-#include <ATen/ops/where.h>
 
 #include "checks.h"
-#include "geometry/selection.h"
+#include "derivatives.h"
 #include "launch.h"
 #include "registration.h"
 
@@ -41,7 +37,7 @@ struct Selection {
   Tensor group_ids() const {
     if (!groups) return {};
     if (!groups->is_floating_point()) return packed(*groups, at::kLong);
-    return (groups->to(at::kDouble) + 0.0).contiguous().view(at::kLong);
+    return groups->to(at::kDouble).add(0.0).contiguous().view(at::kLong);
   }
 };
 
@@ -161,37 +157,6 @@ std::tuple<Tensor, Tensor> soft_nms(const Tensor& boxes, const Tensor& scores, d
   return {keep, decayed.resize_({trim_to_count(keep)})};
 }
 
-// With the picks known, the scores are a product of differentiable ops, which supply derivatives
-// of every order. The kernel's values are the ones returned.
-std::tuple<Tensor, Tensor> soft_nms_autograd(const Tensor& boxes, const Tensor& scores,
-                                             double iou_threshold, std::string_view method,
-                                             double sigma, double score_threshold,
-                                             const Groups& idxs,
-                                             std::optional<int64_t> max_output) {
-  const Tensors results = [&] {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return TORCHROI_OP(soft_nms)(
-        {boxes, scores, iou_threshold, method, sigma, score_threshold, idxs, max_output});
-  }();
-  const Tensor &keep = results[0], &decayed = results[1];
-  if (!needs_derivative({boxes, scores})) return {keep, decayed};
-  Tensor picks = converted(boxes, decayed.scalar_type()).index_select(0, keep);
-  picks = at::where(picks.isfinite().all(1, /*keepdim=*/true), picks, 0);
-  const Tensor ious = TORCHROI_OP(box_iou)({picks, picks, "xyxy"})[0];
-  const Decay<double> decay({method == "gaussian", iou_threshold, sigma});
-  Tensor applies = (ious > decay.onset).tril(-1);
-  if (idxs) {
-    const Tensor groups = idxs->index_select(0, keep);
-    applies = applies & (groups.unsqueeze(0) == groups.unsqueeze(1));
-  }
-  // The padding spares prod's derivative from asking a compiler whether a size is 0 or 1.
-  const Tensor factors =
-      at::constant_pad_nd(at::where(applies, decay.factor(ious), 1), {2, 0, 2, 0}, 1);
-  const Tensor product = factors.prod(1).slice(0, 2) * scores.index_select(0, keep);
-  return {keep,
-          at::where(product.isfinite(), decayed.detach() + (product - product.detach()), product)};
-}
-
 TORCH_LIBRARY_FRAGMENT(torchroi, library) {
   const auto no_gradient = torch::CppFunction::makeFallthrough;
   define_kernel(
@@ -212,7 +177,7 @@ TORCH_LIBRARY_FRAGMENT(torchroi, library) {
       "soft_nms(Tensor boxes, Tensor scores, float iou_threshold=0.3, str method=\"linear\", "
       "float sigma=0.5, float score_threshold=0.001, Tensor? idxs=None, "
       "int? max_output=None) -> (Tensor, Tensor)",
-      soft_nms, &soft_nms_autograd);
+      soft_nms, autograd_kernel(kSoftNmsDerivative));
 }
 
 }  // namespace

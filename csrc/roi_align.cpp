@@ -1,9 +1,8 @@
 // roi_align, multiscale_roi_align and crop_masks, which are all cases of `_roi_align`.
-#include "roi_align.h"
-
 #include <ATen/ops/cat.h>
 #include <ATen/ops/eye.h>
 
+#include "derivatives.h"
 #include "roi.h"
 
 namespace torchroi {

@@ -3,8 +3,8 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "derivatives.h"
 #include "roi.h"
-#include "roi_align.h"
 
 namespace torchroi {
 namespace {

@@ -76,7 +76,8 @@ Tensor gather(const Tensor& map, const Tensor& rois, const Tensor& argmax) {
                              .unsqueeze(2)
                              .unsqueeze(3)
                              .add(argmax.clamp_min(0));
-  const Tensor values = select_rows(map.flatten(), indices.flatten());
+  const Tensor values = select_rows(map.reshape_symint({map.sym_numel()}),
+                                    indices.reshape_symint({indices.sym_numel()}));
   return at::where(argmax.ge(0), values.reshape_symint(argmax.sym_sizes()), 0);
 }
 

@@ -60,7 +60,9 @@ def test_opcheck(device, op):
 @pytest.mark.parametrize("layout", inputs.LAYOUTS)
 def test_opcheck_of_the_inner_ops(device, op, layout):
     def lay_out(tensor):
-        return tensor.contiguous(memory_format=inputs.LAYOUTS[layout]) if tensor.dim() == 4 else tensor
+        return (
+            tensor.contiguous(memory_format=inputs.LAYOUTS[layout]) if tensor.dim() == 4 else tensor
+        )
 
     call = Call(op)
     with Recorder() as recorder:
@@ -77,7 +79,9 @@ def test_compiles_once_for_any_box_count(device, op):
     call = Call(op)
     compiled = torch.compile(call, fullgraph=True, dynamic=True)
     for count, stance in [(29, "default"), (37, "fail_on_recompile"), (50, "fail_on_recompile")]:
-        tensors = call.inputs(device, grad=True, count=count)
+        # Inductor reorders the long sums in soft-NMS's gradient, which float32 would show.
+        dtype = torch.float64 if op == "soft_nms" else torch.float32
+        tensors = call.inputs(device, grad=True, count=count, dtype=dtype)
         with torch.compiler.set_stance(stance):
             assert_close(with_gradients(compiled, tensors), with_gradients(call, tensors))
 
@@ -124,7 +128,11 @@ class Detector(torch.nn.Module):
         pyramid = {"fine": image[..., ::2, ::2], "coarse": image[..., ::4, ::4]}
         masks = self.pooler(pyramid, [boxes], [size])[:, 0].sigmoid()
         pooled = torchroi.roi_pool(image, [boxes], 2)
-        return torchroi.box_iou(boxes, boxes), pooled, torchroi.paste_masks(masks, boxes, size, None)
+        return (
+            torchroi.box_iou(boxes, boxes),
+            pooled,
+            torchroi.paste_masks(masks, boxes, size, None),
+        )
 
     @staticmethod
     def inputs(count, height, width):

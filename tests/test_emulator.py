@@ -37,7 +37,8 @@ def test_a_divergent_barrier_fails_the_launch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "report"), [("past output", "heap-buffer-overflow"), ("past shared", "use-after-poison")]
+    ("fault", "report"),
+    [("past output", "heap-buffer-overflow"), ("past shared", "use-after-poison")],
 )
 def test_the_sanitizer_catches_a_write_out_of_bounds(fault, report):
     code = f"import test_emulator; test_emulator.run_faulty_kernel({fault!r})"

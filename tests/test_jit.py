@@ -84,7 +84,9 @@ def test_scripted_module_trains(device):
     scripted = torch.jit.script(module)
     expected = torch.autograd.grad(module(maps, rois).square().sum(), (maps, rois))
     for _ in range(3):  # The executor optimises the graph after its first runs.
-        assert_same(torch.autograd.grad(scripted(maps, rois).square().sum(), (maps, rois)), expected)
+        assert_same(
+            torch.autograd.grad(scripted(maps, rois).square().sum(), (maps, rois)), expected
+        )
 
 
 @pytest.mark.slow

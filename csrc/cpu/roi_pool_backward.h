@@ -44,41 +44,48 @@ class ArgmaxScatter {
   }
 
  private:
-  // Sums are kept in the gradient's layout, and in the gradient itself if that is no less compact.
   void run_block(int64_t image, Channels channels, Scratch<T>& scratch) const {
     const Matrix target = map_matrix(map_, image, channels, 0, 0, pixels_);
     if (starts_[image] == starts_[image + 1]) return fill_zeros(target);
-    const bool planar = target.column_stride == 1;
-    const int64_t runs = planar || channels.count == problem_.channels ? 1 : pixels_,
-                  size = channels.count * pixels_;
-    const bool in_place =
-        map_.dtype == kDType<T> && (runs == 1 || size * int64_t(sizeof(T)) > kMostScratch);
-    T* data = in_place ? static_cast<T*>(target.data) : scratch.reserve(size);
-    const Matrix sums = in_place ? target : Matrix{data,
-                                                   kDType<T>,
-                                                   channels.count,
-                                                   pixels_,
-                                                   planar ? pixels_ : 1,
-                                                   planar ? 1 : channels.count};
-    fill_zeros(sums);
-    visit_storage<T>(problem_.pooled.data, problem_.pooled.dtype,
-                     [&](const auto* grad) { scatter(image, channels, grad, sums); });
-    if (in_place) return;
-    visit_storage<T>(target.data, target.dtype, [&](auto* output) {
-      const int64_t length = size / runs;
-      for (int64_t run = 0; run < runs; ++run, data += length, output += target.column_stride) {
-        for (int64_t i = 0; i < length; i += kLanes<T>)
-          store<T>(output + i, load<T>(data + i, length - i), length - i);
-      }
-    });
+    const bool planar = target.column_stride == 1,
+               dense = planar || channels.count == problem_.channels;
+    const int64_t most_pixels = kMostScratch / sizeof(T) / channels.count;
+    // Sums go straight into the gradient, unless it is narrower than they are or a compact copy
+    // would stay in the cache better.
+    if (map_.dtype == kDType<T> && (dense || pixels_ > most_pixels))
+      return scatter(image, channels, 0, target);
+    for (int64_t first = 0; first < pixels_; first += most_pixels) {
+      const int64_t pixels = minimum(most_pixels, pixels_ - first);
+      T* sums = scratch.reserve(channels.count * pixels);
+      scatter(image, channels, first,
+              {sums, kDType<T>, channels.count, pixels, planar ? pixels : 1,
+               planar ? 1 : channels.count});
+      // Planar blocks of several channels are small, so theirs is always the only pass.
+      const int64_t runs = dense ? 1 : pixels, length = channels.count * pixels / runs;
+      visit_storage<T>(target.data, target.dtype, [&](auto* output) {
+        output += first * target.column_stride;
+        for (int64_t run = 0; run < runs; ++run, sums += length, output += target.column_stride) {
+          for (int64_t i = 0; i < length; i += kLanes<T>)
+            store<T>(output + i, load<T>(sums + i, length - i), length - i);
+        }
+      });
+    }
   }
 
-  // An argmax off the map is skipped: -1 for an empty bin, or anything that a direct call passes.
+  // Sets `sums`, whose columns are the pixels from `first_pixel` on.
+  void scatter(int64_t image, Channels channels, uint32_t first_pixel, const Matrix& sums) const {
+    fill_zeros(sums);
+    visit_storage<T>(problem_.pooled.data, problem_.pooled.dtype,
+                     [&](const auto* grad) { add_rois(image, channels, first_pixel, grad, sums); });
+  }
+
+  // Any other argmax is skipped, be it -1 for an empty bin or junk from a direct call.
   template <class S>
-  void scatter(int64_t image, Channels channels, const S* grad, const Matrix sums) const {
+  void add_rois(int64_t image, Channels channels, uint32_t first_pixel, const S* grad,
+                const Matrix sums) const {
     const Pooled layout = problem_.pooled;
     const int64_t bins = bin_count(problem_);
-    const uint32_t pixels = uint32_t(pixels_);
+    const uint32_t pixels = uint32_t(sums.columns);
     for (int64_t i = starts_[image]; i < starts_[image + 1]; ++i) {
       const int64_t roi = rois_[i];
       const int32_t* argmax = problem_.argmax + (roi * problem_.channels + channels.first) * bins;
@@ -94,7 +101,7 @@ class ArgmaxScatter {
       for (int64_t c = 0; c < channels.count;
            ++c, argmax += bins, grads += layout.channel_stride, plane += sums.row_stride) {
         for (int64_t bin = 0; bin < bins; ++bin) {
-          const uint32_t pixel = argmax[bin];
+          const uint32_t pixel = uint32_t(argmax[bin]) - first_pixel;
           if (pixel < pixels)
             plane[pixel * sums.column_stride] += load_one<T>(grads + bin * layout.bin_stride);
         }

@@ -49,6 +49,11 @@ struct Decay {
     using std::exp;
     return gaussian ? exp(-(iou * iou) / sigma) : T(1) - iou;
   }
+  // The derivative of the factor's logarithm.
+  template <class V>
+  TORCHROI_INLINE V log_slope(const V& iou) const {
+    return gaussian ? T(-2) * iou / sigma : T(1) / (iou - T(1));
+  }
 };
 
 template <class T>
