@@ -104,8 +104,10 @@ Tensor nms(const Tensor& boxes, const Tensor& scores, double iou_threshold,
 Tensor batched_nms(const Tensor& boxes, const Tensor& scores, const Tensor& idxs,
                    double iou_threshold, std::optional<double> score_threshold,
                    std::optional<int64_t> max_output) {
-  return variable_length_nms(
-      {"batched_nms", boxes, scores, idxs, iou_threshold, score_threshold, max_output});
+  // torchvision takes torch.tensor([]) for no boxes.
+  const bool shapeless = boxes.dim() == 1 && boxes.numel() == 0;
+  return variable_length_nms({"batched_nms", shapeless ? boxes.reshape({0, 4}) : boxes, scores,
+                              idxs, iou_threshold, score_threshold, max_output});
 }
 
 std::tuple<Tensor, Tensor> padded_nms(const Tensor& boxes, const Tensor& scores,

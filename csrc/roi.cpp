@@ -90,7 +90,7 @@ Tensor new_map_gradient(std::string_view op, const Tensor& grad, c10::SymInt ima
                         bool channels_last) {
   const Checker check(op, "grad", grad);
   check.require_shape(grad.dim() == 4, "grad", "[K, C, h, w]", grad);
-  check.floating("the features", dtype);
+  check.floating("grad", grad.scalar_type());
   return new_output({images, grad.sym_size(1), height, width}, grad, dtype,
                     channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
 }

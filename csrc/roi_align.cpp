@@ -34,6 +34,14 @@ const char* maps_name(std::string_view op) {
   return op == "roi_align" ? "input" : op == "crop_masks" ? "masks" : "features";
 }
 
+// Dtypes travel as plain numbers, since torch 2.11's AOTInductor garbles ScalarType arguments.
+at::ScalarType floating_type(const Checker& check, const char* name, int64_t number) {
+  check.require(number >= 0 && number < int64_t(at::ScalarType::Undefined), name,
+                "a ScalarType's number", number);
+  check.floating(name, at::ScalarType(number));
+  return at::ScalarType(number);
+}
+
 class AlignCall : public RoiCall {
  public:
   AlignCall(at::TensorList maps, const Tensor& rois, TORCHROI_ALIGN_PARAMETERS)
@@ -79,10 +87,10 @@ class AlignCall : public RoiCall {
   c10::SmallVector<double, kMaxLevels> min_areas_;
 };
 
-Tensor align(at::TensorList features, const Tensor& rois, at::ScalarType dtype,
+Tensor align(at::TensorList features, const Tensor& rois, int64_t dtype_number,
              TORCHROI_ALIGN_PARAMETERS) {
   AlignCall call(features, rois, TORCHROI_ALIGN_ARGUMENTS);
-  call.check().floating("dtype", dtype);
+  const at::ScalarType dtype = floating_type(call.check(), "dtype", dtype_number);
   Tensor output = call.new_pooled(dtype);
   if (output.is_meta() || output.numel() == 0) return output;
   call.describe(output);
@@ -98,10 +106,9 @@ Tensors align_backward(const Tensor& grad, const Tensor& rois, c10::SymInt image
               ", ", dtypes.size(), " and ", channels_last.size(), " entries");
   Tensors grads;
   for (size_t level = 0; level < dtypes.size(); ++level) {
-    TORCH_CHECK(dtypes[level] >= 0 && dtypes[level] < int64_t(at::ScalarType::Undefined), op,
-                ": dtypes must be ScalarType numbers, got ", dtypes);
     grads.push_back(new_map_gradient(op, grad, images, sizes[2 * level], sizes[2 * level + 1],
-                                     at::ScalarType(dtypes[level]), channels_last[level]));
+                                     floating_type({op, "grad", grad}, "dtypes", dtypes[level]),
+                                     channels_last[level]));
   }
   AlignCall call(grads, rois, TORCHROI_ALIGN_ARGUMENTS);
   const Tensor upstream = call.upstream(grad);
@@ -113,9 +120,9 @@ Tensors align_backward(const Tensor& grad, const Tensor& rois, c10::SymInt image
 
 // The output's tangent, given that of the RoIs.
 Tensor align_box_tangent(at::TensorList features, const Tensor& rois, const Tensor& tangent,
-                         at::ScalarType dtype, TORCHROI_ALIGN_PARAMETERS) {
+                         int64_t dtype_number, TORCHROI_ALIGN_PARAMETERS) {
   AlignCall call(features, rois, TORCHROI_ALIGN_ARGUMENTS);
-  call.check().floating("dtype", dtype);
+  const at::ScalarType dtype = floating_type(call.check(), "dtype", dtype_number);
   call.check().shape("tangent", tangent, rois.sym_sizes());
   Tensor along_x = call.new_pooled(dtype);
   if (along_x.is_meta() || along_x.numel() == 0) return along_x;
@@ -154,7 +161,7 @@ Tensor call_align(at::TensorList features, const Tensor& rois, at::ScalarType dt
   static const auto kernel = c10::Dispatcher::singleton()
                                  .findSchemaOrThrow("torchroi::_roi_align", "")
                                  .typed<decltype(align)>();
-  return kernel.call(features, rois, dtype, TORCHROI_ALIGN_ARGUMENTS);
+  return kernel.call(features, rois, int64_t(dtype), TORCHROI_ALIGN_ARGUMENTS);
 }
 
 Tensor roi_align(const Tensor& input, const Tensor& boxes, at::IntArrayRef output_size,
@@ -214,8 +221,7 @@ TORCH_LIBRARY_FRAGMENT(torchroi, library) {
   };
   constexpr const char* kNoSecond =
       "roi_align: derivatives by the boxes cannot be differentiated again";
-  define_kernel(library,
-                schema("_roi_align(Tensor[] features, Tensor rois, ScalarType dtype", "Tensor"),
+  define_kernel(library, schema("_roi_align(Tensor[] features, Tensor rois, int dtype", "Tensor"),
                 align, autograd_kernel(kAlignDerivative));
   define_kernel(library,
                 schema("_roi_align_backward(Tensor grad, Tensor rois, SymInt images, SymInt[] "
@@ -225,9 +231,8 @@ TORCH_LIBRARY_FRAGMENT(torchroi, library) {
                 align_backward, autograd_kernel(kAlignBackwardDerivative));
   define_kernel(
       library,
-      schema(
-          "_roi_align_box_tangent(Tensor[] features, Tensor rois, Tensor tangent, ScalarType dtype",
-          "Tensor"),
+      schema("_roi_align_box_tangent(Tensor[] features, Tensor rois, Tensor tangent, int dtype",
+             "Tensor"),
       align_box_tangent, no_derivative(kNoSecond));
   define_kernel(
       library,

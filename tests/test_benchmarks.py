@@ -42,6 +42,7 @@ def wrong_nms(monkeypatch):
 
 
 def test_benchmark_records_the_machine_the_times_and_the_verdict(run):
+    pytest.importorskip("onnxruntime")
     status, results = run(benchmark, *ONE_ROW, "--peers", "torchvision", "onnxruntime")
 
     assert status == 0
@@ -101,6 +102,7 @@ def test_row_names_are_distinct(table):
 
 
 def test_report_labels_a_rehearsal(run, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
     run(benchmark, *ONE_ROW, "--rehearse", "--peers", "torchvision")
     capsys.readouterr()
 

@@ -31,23 +31,25 @@ assert len(os.listdir("/proc/self/task")) > before
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def exact_results(boxes, scores):
+    matches = torchroi.match_boxes(boxes[:9], boxes, 0.5, 0.4)
+    return torchroi.box_iou(boxes[:99], boxes), torchroi.nms(boxes, scores, 0.6), matches
+
+
 @pytest.mark.slow
 def test_boxes_give_the_same_bits_on_a_narrower_instruction_set(tmp_path):
-    boxes, scores = inputs.proposals(3000), inputs.scores(3000)
-    call = "torchroi.box_iou(b[:99], b), torchroi.nms(b, s, 0.6), torchroi.match_boxes(b[:9], b, .5, .4)"
-    torch.save(
-        (boxes, scores, eval(call, {"b": boxes, "s": scores, "torchroi": torchroi})),
-        tmp_path / "case",
-    )
-    code = f"""
-import sys, torch, torchroi
-b, s, expected = torch.load(sys.argv[1])
-torch.testing.assert_close(({call}), expected, rtol=0, atol=0)
+    arguments = inputs.proposals(3000), inputs.scores(3000)
+    torch.save((arguments, exact_results(*arguments)), tmp_path / "case")
+    code = """
+import sys, torch, test_build
+arguments, expected = torch.load(sys.argv[1])
+torch.testing.assert_close(test_build.exact_results(*arguments), expected, rtol=0, atol=0)
 """
+    command = [sys.executable, "-c", code, tmp_path / "case"]
     narrower = ["default", "avx2"][: 1 + (torch.backends.cpu.get_cpu_capability() == "AVX512")]
     for capability in narrower:
         environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability}
-        subprocess.run([sys.executable, "-c", code, tmp_path / "case"], env=environment, check=True)
+        subprocess.run(command, cwd=Path(__file__).parent, env=environment, check=True)
 
 
 @pytest.mark.slow

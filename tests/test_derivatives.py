@@ -76,7 +76,7 @@ CASES = {
 # CIoU's gradient holds its weight constant, so finite differences do not apply.
 SMOOTH = [name for name in CASES if name != "complete_box_iou"]
 LINEAR_IN_FEATURES = [name for name in CASES if name.split("-")[0] in [*POOLING_OPS, "crop_masks"]]
-BOX_IOU = [name for name in CASES if name.startswith("box_iou")]
+BOX_OPS = [name for name in SMOOTH if name not in LINEAR_IN_FEATURES]
 
 every_case = pytest.mark.parametrize("name", CASES)
 
@@ -98,7 +98,7 @@ def case(device, name):
 def twice_differentiable(case, name):
     """The case as a function of the arguments whose second derivative is promised."""
     function, point = case
-    if name in BOX_IOU:
+    if name in BOX_OPS:
         return case
     return lambda *maps: function(*maps, point[-1]), point[:-1]
 
@@ -142,7 +142,7 @@ def test_gradcheck(case, backend):
     )
 
 
-@pytest.mark.parametrize("name", [*BOX_IOU, *LINEAR_IN_FEATURES])
+@pytest.mark.parametrize("name", [*BOX_OPS, *LINEAR_IN_FEATURES])
 def test_gradgradcheck(twice_differentiable):
     function, point = twice_differentiable
     assert gradgradcheck(
@@ -229,7 +229,7 @@ every_second_order_mode = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("name", [*BOX_IOU, *LINEAR_IN_FEATURES])
+@pytest.mark.parametrize("name", [*BOX_OPS, *LINEAR_IN_FEATURES])
 @every_second_order_mode
 def test_promised_second_derivatives(twice_differentiable, hessian_times):
     function, point = twice_differentiable
@@ -246,7 +246,7 @@ def assert_right_or_refused(compute, expected):
         torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in BOX_IOU])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in BOX_OPS])
 @every_second_order_mode
 def test_other_second_derivatives_are_right_or_raise(case, name, hessian_times):
     function, point = case
@@ -255,7 +255,10 @@ def test_other_second_derivatives_are_right_or_raise(case, name, hessian_times):
         expected = _finite_differences(loss_of(function), *at)
     else:
         expected = _reverse_over_reverse(loss_of(partial(reference.pairwise_iou, kind="ciou")), *at)
-    assert_right_or_refused(lambda: hessian_times(loss_of(function), *at), expected)
+    if name == "complete_box_iou":
+        assert_all_near(hessian_times(loss_of(function), *at), expected)
+    else:
+        assert_right_or_refused(lambda: hessian_times(loss_of(function), *at), expected)
 
 
 @pytest.mark.parametrize("name", ["box_iou"])

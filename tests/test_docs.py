@@ -23,7 +23,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         pytest.importorskip("onnxscript")
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(code_of(page))  # TorchScript reads its source from a file.
-    assert "torchroi" in runpy.run_path(str(tmp_path / "page.py"))
+    assert torchroi in runpy.run_path(str(tmp_path / "page.py")).values()
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

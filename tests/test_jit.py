@@ -70,6 +70,16 @@ def test_converted_module(device, name, convert):
     assert_same(convert(module)(*arguments), module(*arguments))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # Inferred scales become constants.
+@pytest.mark.parametrize("name", module_calls())
+def test_traced_module(device, name):
+    module, arguments = module_calls()[name]
+    arguments, sizes = (arguments[:2], arguments[2:]) if "pyramid" in name else (arguments, ())
+    traced = torch.jit.trace(lambda *tensors: module(*tensors, *sizes), to(device, arguments))
+    moved = to(device, tree_map(lambda tensor: tensor.flip(0), arguments))
+    assert_same(traced(*moved), module(*moved, *sizes))
+
+
 @pytest.mark.parametrize("op", op_calls.OPS)
 def test_inference_mode(device, op):
     call = Call(op)

@@ -233,3 +233,9 @@ def test_indices_carry_no_gradient_but_the_kept_boxes_do(device):
     assert not keep.requires_grad
     boxes[keep].sum().backward()
     assert boxes.grad.tolist() == [[0] * 4, [1] * 4]
+
+
+def test_batched_nms_takes_a_shapeless_empty_tensor(device):
+    nothing = torch.tensor([], device=device)
+    keep = torchroi.batched_nms(nothing, nothing, nothing, 0.5)
+    assert (keep.shape, keep.dtype) == ((0,), torch.int64)

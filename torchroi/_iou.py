@@ -7,7 +7,7 @@ from . import _onnx
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
-    """The IoU ``[..., N, M]`` of each of ``boxes1 [..., N, 4]`` with each of ``boxes2 [..., M, 4]``.
+    """Pairwise IoU ``[..., N, M]`` of ``boxes1 [..., N, 4]`` and ``boxes2 [..., M, 4]``.
 
     Leading dimensions broadcast. ``fmt`` is ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``. An empty or
     inverted box has IoU 0 with everything.

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ._types import IntOrPair
+
 
 def _in_onnx_export() -> bool:
     return torch.onnx.is_in_onnx_export()
@@ -114,12 +116,12 @@ def _pool(
     return pooled + poison[:, None, None, None]
 
 
-def _pair(size: list[int]) -> list[int]:
+def _pair(size: IntOrPair) -> list[int]:
     return [size, size] if isinstance(size, int) else list(size)
 
 
 @torch.jit.unused
-def roi_pool(input: Tensor, rois: Tensor, output_size: list[int], spatial_scale: float) -> Tensor:
+def roi_pool(input: Tensor, rois: Tensor, output_size: IntOrPair, spatial_scale: float) -> Tensor:
     size = _pair(output_size)
     attributes = {"pooled_shape": size, "spatial_scale": float(spatial_scale)}
     return _pool("MaxRoiPool", input.float(), rois, size, attributes).to(input.dtype)
@@ -129,7 +131,7 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: list[int], spatial_scale:
 def roi_align(
     input: Tensor,
     rois: Tensor,
-    output_size: list[int],
+    output_size: IntOrPair,
     spatial_scale: float,
     sampling_ratio: int,
     aligned: bool,
@@ -150,7 +152,7 @@ def roi_align(
 def multiscale_roi_align(
     features: list[Tensor],
     rois: Tensor,
-    output_size: list[int],
+    output_size: IntOrPair,
     scales: list[float],
     sampling_ratio: int,
     aligned: bool,

@@ -62,5 +62,37 @@ TORCHROI_INLINE BoxLanes<T> gather_boxes(const void* boxes, const Index* indices
   return load_boxes<T>(corners, 0, kLanes<T>);
 }
 
+constexpr int kBlock = 16;
+
+// Sixteen boxes.
+template <class T>
+struct BoxBlock {
+  static constexpr int kVectors = kBlock / kLanes<T>;
+  Vec<T> x1[kVectors], y1[kVectors], x2[kVectors], y2[kVectors];
+
+  template <class Index>
+  TORCHROI_INLINE void gather(const void* boxes, const Index* indices, int64_t count) {
+    for (int i = 0; i < kVectors; ++i) {
+      const int skipped = i * kLanes<T> < count ? i * kLanes<T> : 0;
+      const BoxLanes<T> lanes = gather_boxes<T>(boxes, indices + skipped, count - skipped);
+      x1[i] = lanes.x1, y1[i] = lanes.y1, x2[i] = lanes.x2, y2[i] = lanes.y2;
+    }
+  }
+  TORCHROI_INLINE BoxLanes<T> lanes(int i) const { return make_box(x1[i], y1[i], x2[i], y2[i]); }
+  // A bit for each box that `box` would suppress.
+  TORCHROI_INLINE unsigned overlapping(const BoxLanes<T>& box, Vec<T> threshold) const {
+    unsigned bits = 0;
+    TORCHROI_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      bits |= lanes_above(plain_iou(box, lanes(i)), threshold) << i * kLanes<T>;
+    }
+    return bits;
+  }
+};
+
+TORCHROI_INLINE unsigned first_bits(int64_t count) {
+  return (1u << minimum<int64_t>(count, kBlock)) - 1;
+}
+
 }  // namespace
 }  // namespace torchroi

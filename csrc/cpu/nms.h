@@ -2,89 +2,10 @@
 #pragma once
 
 #include "../geometry/selection.h"
-#include "box_tree.h"
+#include "nms_group.h"
 
 namespace torchroi {
 namespace {
-
-// NMS within one group. Each kept box sweeps over those left, which is fastest while few are kept;
-// once that looks dearer than building a tree, the tree takes over.
-template <class T>
-class GroupNms {
- public:
-  // Moves at most `limit` survivors of the boxes `ranked[0..count)` to the front.
-  int64_t run(const void* boxes, uint32_t* ranked, int64_t count, T threshold, int64_t limit) {
-    if (threshold >= 1 || count == 1) return minimum(count, limit);
-    int64_t kept = 0;
-    while (count > 0) {
-      const int64_t before = count;
-      const int64_t swept = sweep(boxes, ranked + kept, count, threshold, limit - kept);
-      kept += swept;
-      if (kept == limit || count == 0) break;
-      if (prefers_tree(count, swept, before - count, limit - kept)) {
-        return kept +
-               tree_.suppress(boxes, ranked + kept, count, threshold, limit - kept, blocks_.data());
-      }
-    }
-    return kept;
-  }
-
- private:
-  static constexpr int64_t kSweepsPerRound = 8;
-
-  // Extrapolates from the boxes that recent sweeps removed. Costs are in vector IoU tests.
-  static bool prefers_tree(int64_t left, int64_t swept, int64_t removed, int64_t wanted) {
-    const double sweeps = minimum(double(wanted), double(left) * swept / removed);
-    return sweeps * left / (2 * kLanes<T>) > 6.0 * left + 20 * sweeps;
-  }
-
-  // Leaves the boxes kept and then the `count` undecided ones in `ranked`, and returns the number
-  // kept. It stops after a round of sweeps that halves the boxes, or that calls for the tree.
-  int64_t sweep(const void* boxes, uint32_t* ranked, int64_t& count, T threshold, int64_t limit) {
-    const int64_t size = ceil_div(count, kBlock);
-    BoxBlock<T>* blocks = blocks_.reserve(size);
-    uint16_t* alive = alive_.reserve(size);
-    for (int64_t i = 0; i < size; ++i) {
-      blocks[i].gather(boxes, ranked + i * kBlock, count - i * kBlock);
-      alive[i] = first_bits(count - i * kBlock);
-    }
-    int64_t kept = 0, first = 0;
-    while (first < size) {
-      if (alive[first] == 0) {
-        ++first;
-        continue;
-      }
-      const uint32_t number = ranked[first * kBlock + __builtin_ctz(alive[first])];
-      ranked[kept++] = number;
-      alive[first] &= alive[first] - 1;
-      if (kept == limit) return kept;
-      const BoxLanes<T> box = in_every_lane(read_box<T>(boxes, number));
-      for (int64_t i = first; i < size; ++i) {
-        alive[i] &= ~blocks[i].overlapping(box, splat<Vec<T>>(threshold));
-      }
-      if (kept % kSweepsPerRound != 0 || size - first < 8) continue;
-      int64_t left = 0;
-      for (int64_t i = first; i < size; ++i) left += __builtin_popcount(alive[i]);
-      if (2 * left < (size - first) * kBlock ||
-          prefers_tree(left, kept, count - left, limit - kept))
-        break;
-    }
-    uint32_t* end = ranked + kept;
-    for (int64_t i = first; i < size; ++i) {
-      for (int lane = 0; lane < minimum<int64_t>(kBlock, count - i * kBlock); ++lane) {
-        if (i * kBlock + lane < kept) continue;
-        *end = ranked[i * kBlock + lane];
-        end += alive[i] >> lane & 1;
-      }
-    }
-    count = end - (ranked + kept);
-    return kept;
-  }
-
-  Scratch<BoxBlock<T>> blocks_;
-  Scratch<uint16_t> alive_;
-  BoxTree<T> tree_;
-};
 
 template <class T>
 class ImageNms {

@@ -1,117 +1,163 @@
-// Soft-NMS. Each pick sweeps the remaining boxes, which are repacked as they leave.
+// Soft-NMS. One tree finds the boxes that a pick overlaps, and a tournament over the same leaves
+// finds the next pick.
 #pragma once
 
 #include "../geometry/selection.h"
-#include "box_lanes.h"
-#include "tasks.h"
+#include "box_tree.h"
 
 namespace torchroi {
 namespace {
 
+// The highest score, and the lowest box number among those that have it.
 template <class T>
-class SoftNms {
+class Tournament {
  public:
-  explicit SoftNms(const SoftNmsProblem& problem)
-      : problem_(problem), decay_(problem.decay), floor_(T(problem.score_threshold)) {}
+  // Marks a box that has left. No score that is above the threshold can equal it.
+  static constexpr T kGone = -kInfinity<T>;
 
-  void run() {
-    // One vector to spare, so that repacking can pad the last.
-    scores_.reserve(problem_.count + kLanes<T>);
-    numbers_.reserve(problem_.count);
-    boxes_.reserve(ceil_div(problem_.count, kLanes<T>));
-    overlaps_.reserve(ceil_div(problem_.count, kLanes<T>));
-    size_ = problem_.count;
-    for (int64_t i = 0; i < size_; ++i) {
-      const T score = static_cast<const T*>(problem_.scores)[i];
-      scores_[i] = score > floor_ ? score : kGone, numbers_[i] = uint32_t(i);
+  struct Heat {
+    T scores[kBlock];
+    LaneInt<T> numbers[kBlock];
+  };
+
+  explicit Tournament(int64_t count) {
+    Heat empty{};
+    std::fill_n(empty.scores, kBlock, kGone);
+    do {
+      count = ceil_div(count, kBlock);
+      std::fill_n(rounds_[depth_++].reserve(count), count, empty);
+    } while (count > 1);
+    rounds_[depth_].reserve(1);
+  }
+
+  Heat& leaf(size_t index) const { return rounds_[0][index]; }
+  T best_score() const { return rounds_[depth_][0].scores[0]; }
+  uint32_t best_number() const { return uint32_t(rounds_[depth_][0].numbers[0]); }
+
+  // Call this after changing leaves. It overwrites their list, which is best in order.
+  void replay(uint32_t* heats, int64_t count) {
+    for (int round = 0; round < depth_; ++round) {
+      int64_t parents = 0;
+      for (uint32_t i = 0, last = ~0u; i < count; ++i) {
+        const uint32_t heat = heats[i];
+        play(rounds_[round][heat], rounds_[round + 1][heat / kBlock], heat % kBlock);
+        heats[parents] = heat / kBlock;
+        parents += std::exchange(last, heat / kBlock) != heat / kBlock;
+      }
+      count = parents;
     }
-    repack();
-    int64_t kept = 0;
-    for (; left_ > 0 && kept < problem_.max_output; ++kept) {
-      const int64_t pick = best_slot();
-      const uint32_t number = numbers_[pick];
-      problem_.keep[kept] = number;
-      static_cast<T*>(problem_.keep_scores)[kept] = std::exchange(scores_[pick], kGone);
-      --left_;
-      decay_around(number);
-      if (8 * (size_ - left_) > size_ + 8 * kLanes<T>) repack();
-    }
-    *problem_.keep_count = kept;
   }
 
  private:
-  // No score that is above the threshold can equal this.
-  static constexpr T kGone = -kInfinity<T>;
-
-  // Keeps the boxes' order, which breaks ties.
-  void repack() {
-    left_ = 0;
-    for (int64_t i = 0; i < size_; ++i) {
-      const T score = scores_[i];
-      scores_[left_] = score, numbers_[left_] = numbers_[i];
-      left_ += score != kGone;
-    }
-    size_ = left_;
-    std::fill_n(&scores_[size_], kLanes<T>, kGone);
-    for (int64_t i = 0; i < size_; i += kLanes<T>) {
-      boxes_[i / kLanes<T>] = gather_boxes<T>(problem_.boxes, &numbers_[i], size_ - i);
-    }
+  static TORCHROI_INLINE void play(const Heat& heat, Heat& next, int lane) {
+    Vec<T> highest = load<T>(heat.scores);
+    for (int i = kLanes<T>; i < kBlock; i += kLanes<T>)
+      highest = maximum(highest, load<T>(heat.scores + i));
+    const T best = reduce_lanes<Reduction::Max>(highest);
+    unsigned tied = 0;
+    for (int i = 0; i < kBlock; i += kLanes<T>)
+      tied |= lanes_above<true>(load<T>(heat.scores + i), splat<Vec<T>>(best)) << i;
+    LaneInt<T> number = heat.numbers[__builtin_ctz(tied)];
+    while (best != kGone && (tied &= tied - 1))
+      number = minimum(number, heat.numbers[__builtin_ctz(tied)]);
+    next.scores[lane] = best, next.numbers[lane] = number;
   }
 
-  int64_t best_slot() const {
-    Vec<T> highest = splat<Vec<T>>(kGone);
-    for (int64_t i = 0; i < size_; i += kLanes<T>) highest = maximum(highest, load<T>(&scores_[i]));
-    highest = splat<Vec<T>>(reduce_lanes<Reduction::Max>(highest));
-    for (int64_t i = 0;; i += kLanes<T>) {
-      const unsigned bits = lanes_above<true>(load<T>(&scores_[i]), highest);
-      if (bits) return i + __builtin_ctz(bits);
+  Scratch<Heat> rounds_[9];  // the last holds the winner
+  int depth_ = 0;
+};
+
+template <class T>
+class SoftNms {
+ public:
+  // `numbers[0..count)` are the boxes that take part.
+  SoftNms(const SoftNmsProblem& problem, const uint32_t* numbers, int64_t count)
+      : problem_(problem), decay_(problem.decay), tournament_(count) {
+    const int64_t leaves = ceil_div(count, kBlock);
+    tree_.build(problem.boxes, numbers, count, decay_.onset, blocks_.reserve(leaves));
+    slots_.reserve(problem.count);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t number = numbers[i], slot = slots_[number] = tree_.slot_of(i);
+      auto& leaf = tournament_.leaf(slot / kBlock);
+      leaf.scores[slot % kBlock] = static_cast<const T*>(problem.scores)[number];
+      leaf.numbers[slot % kBlock] = number;
     }
+    uint32_t* changed = changed_.reserve(leaves + 2);
+    std::iota(changed, changed + leaves, 0);
+    tournament_.replay(changed, leaves);
   }
 
-  // Few boxes overlap the pick, so they are listed first, without branches, and then decayed.
-  void decay_around(uint32_t number) {
-    const BoxLanes<T> pick = in_every_lane(read_box<T>(problem_.boxes, number));
-    const Vec<T> onset = splat<Vec<T>>(decay_.onset), gone = splat<Vec<T>>(kGone);
-    const BoxLanes<T>* boxes = boxes_.data();
-    T* scores = scores_.data();
-    Overlaps* end = overlaps_.data();
-    for (int64_t i = 0, size = size_; i < size; i += kLanes<T>) {
-      const Vec<T> ious = plain_iou(pick, *boxes++);
-      const unsigned lanes = lanes_above(ious, onset) & lanes_above(load<T>(scores + i), gone);
-      end->ious = ious, end->first = uint32_t(i), end->lanes = lanes;
-      end += lanes != 0;
+  int64_t run() {
+    int64_t kept = 0;
+    for (; tournament_.best_score() != kGone && kept < problem_.max_output; ++kept) {
+      problem_.keep[kept] = tournament_.best_number();
+      static_cast<T*>(problem_.keep_scores)[kept] = tournament_.best_score();
+      pick(tournament_.best_number());
     }
+    return kept;
+  }
+
+ private:
+  static constexpr T kGone = Tournament<T>::kGone;
+
+  void pick(uint32_t number) {
+    const uint32_t own_leaf = slots_[number] / kBlock, own_lane = slots_[number] % kBlock;
+    tournament_.leaf(own_leaf).scores[own_lane] = kGone;
+    tree_.remove(own_leaf, 1u << own_lane);
+    typename BoxTree<T>::Queries queries;
+    const auto [leaves, count] = tree_.find_leaves(&number, 1, queries);
+    const BoxLanes<T> box = queries.box(0);
+    uint32_t* end = changed_.data();
+    *end++ = own_leaf;
+    for (int64_t i = 0; i < count; ++i) {
+      *end = leaves[i];
+      end += decay_leaf(leaves[i], box, number) & (leaves[i] != own_leaf);
+    }
+    tournament_.replay(changed_.data(), end - changed_.data());
+  }
+
+  // Returns whether any box there overlaps the pick.
+  TORCHROI_INLINE bool decay_leaf(uint32_t index, const BoxLanes<T>& box, uint32_t number) {
+    T ious[kBlock];
+    unsigned overlapping = 0, leaving = 0;
+    for (int i = 0; i < BoxBlock<T>::kVectors; ++i) {
+      const Vec<T> lanes = plain_iou(box, tree_.leaf(index).lanes(i));
+      store<T>(ious + i * kLanes<T>, lanes);
+      overlapping |= lanes_above(lanes, splat<Vec<T>>(decay_.onset)) << i * kLanes<T>;
+    }
+    overlapping &= tree_.alive_in(index);
+    auto& leaf = tournament_.leaf(index);
     const int64_t* groups = problem_.groups;
-    for (const Overlaps* found = overlaps_.data(); found != end; ++found) {
-      for (unsigned lanes = found->lanes; lanes; lanes &= lanes - 1) {
-        const int lane = __builtin_ctz(lanes);
-        const int64_t slot = found->first + lane;
-        if (groups && groups[numbers_[slot]] != groups[number]) continue;
-        const T score = scores[slot] * decay_.factor(found->ious[lane]);
-        scores[slot] = score > floor_ ? score : kGone;
-        left_ -= !(score > floor_);
-      }
+    for (unsigned lanes = overlapping; lanes; lanes &= lanes - 1) {
+      const int lane = __builtin_ctz(lanes);
+      if (groups && groups[leaf.numbers[lane]] != groups[number]) continue;
+      const T score = leaf.scores[lane] * decay_.factor(ious[lane]);
+      const bool stays = score > T(problem_.score_threshold);
+      leaf.scores[lane] = stays ? score : kGone;
+      leaving |= unsigned(!stays) << lane;
     }
+    tree_.remove(index, leaving);
+    return overlapping != 0;
   }
-
-  struct Overlaps {
-    Vec<T> ious;
-    uint32_t first, lanes;
-  };
 
   const SoftNmsProblem& problem_;
   const Decay<T> decay_;
-  const T floor_;
-  Scratch<T> scores_;
-  Scratch<uint32_t> numbers_;
-  Scratch<BoxLanes<T>> boxes_;
-  Scratch<Overlaps> overlaps_;
-  int64_t size_, left_;
+  Tournament<T> tournament_;
+  BoxTree<T> tree_;
+  Scratch<BoxBlock<T>> blocks_;
+  Scratch<uint32_t> slots_, changed_;
 };
 
 template <class T>
 void soft_nms(const SoftNmsProblem& problem, Runtime&) {
-  SoftNms<T>(problem).run();
+  Scratch<uint32_t> memory;
+  uint32_t* numbers = memory.reserve(problem.count);
+  int64_t count = 0;
+  for (int64_t i = 0; i < problem.count; ++i) {
+    numbers[count] = uint32_t(i);
+    count += static_cast<const T*>(problem.scores)[i] > T(problem.score_threshold);
+  }
+  *problem.keep_count = count == 0 ? 0 : SoftNms<T>(problem, numbers, count).run();
 }
 
 }  // namespace
