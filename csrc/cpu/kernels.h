@@ -45,6 +45,9 @@
 TORCHROI_BEGIN_TARGET(TORCHROI_TARGET)
 #endif
 
+// First, so that the geometry's templates see its overloads for vectors.
+#include "simd.h"
+
 #include "iou.h"
 #include "match.h"
 #include "nms.h"

@@ -14,17 +14,15 @@ struct Matrix {
   bool streamed = false;  // written past the cache; see `stream_bytes`
 };
 
+// Whether a matrix must be transposed in tiles. If not, it can move a column at a time.
+TORCHROI_INLINE bool lies_in_rows(const Matrix& matrix) {
+  return matrix.column_stride == 1 && matrix.row_stride != 1 && matrix.rows > 1;
+}
+
+// These three move up to a vector's worth of such a matrix's rows.
 template <class T, class S>
 void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* target, int step) {
   const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
-  const int64_t column_stride = matrix.column_stride;
-  if (column_stride != 1 || row_stride == 1 || rows == 1) {
-    const int64_t lane_stride = rows == 1 ? 1 : row_stride;
-    for (int64_t column = 0; column < columns; ++column) {
-      target[column * step] = load<T>(source + column * column_stride, rows, lane_stride);
-    }
-    return;
-  }
   Vec<T> tile[kLanes<T>];
   if (rows == kLanes<T> && columns >= kLanes<T>) {
     // The last tile overlaps the one before, which is cheaper than a partial one.
@@ -58,23 +56,9 @@ void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* tar
   }
 }
 
-// One of the target's strides is 1, as it is in every tensor that the ops allocate.
 template <class T, class S>
 void store_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& matrix, S* target) {
   const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
-  const int64_t column_stride = matrix.column_stride;
-  if (column_stride != 1 || row_stride == 1 || rows == 1) {
-    for (int64_t column = 0; column < columns; ++column) {
-      S* to = target + column * column_stride;
-      if (std::is_same_v<S, T> && matrix.streamed && rows == kLanes<T> &&
-          uintptr_t(to) % kVectorBytes == 0) {
-        stream_vector(to, source + column * step);
-      } else {
-        store<T>(to, source[column * step], rows);
-      }
-    }
-    return;
-  }
   Vec<T> tile[kLanes<T>];
   if (rows == kLanes<T> && columns >= kLanes<T>) {
     for (int64_t next = 0; next < columns; next += kLanes<T>) {
@@ -129,28 +113,46 @@ TORCHROI_INLINE int vectors_for(int64_t lanes) {
 
 // Column c becomes the `vectors_for(rows)` vectors from target[c * vectors_for(rows)].
 template <class T>
-void load_columns(const Matrix& matrix, Vec<T>* target) {
+void load_columns(const Matrix matrix, Vec<T>* target) {
   const int step = vectors_for<T>(matrix.rows);
+  const int64_t row_stride = matrix.rows == 1 ? 1 : matrix.row_stride;
   visit_storage<T>(matrix.data, matrix.dtype, [&](const auto* source) {
-    for (int i = 0; i < step; ++i) {
-      const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - i * kLanes<T>);
-      load_lane_rows<T>(source + i * kLanes<T> * matrix.row_stride, rows, matrix, target + i, step);
+    if (lies_in_rows(matrix)) {
+      for (int row = 0; row < matrix.rows; row += kLanes<T>) {
+        load_lane_rows<T>(source + row * row_stride, minimum<int64_t>(kLanes<T>, matrix.rows - row),
+                          matrix, target++, step);
+      }
+      return;
+    }
+    for (int64_t column = 0; column < matrix.columns; ++column, source += matrix.column_stride) {
+      for (int row = 0; row < matrix.rows; row += kLanes<T>)
+        *target++ = load<T>(source + row * row_stride, matrix.rows - row, row_stride);
     }
   });
 }
 
+// One of the target's strides is 1, as it is in every tensor that the ops allocate.
 template <class T>
-void store_columns(const Vec<T>* source, const Matrix& matrix) {
+void store_columns(const Vec<T>* source, const Matrix matrix) {
   const int step = vectors_for<T>(matrix.rows);
-
   const auto store_all = [&](auto* target) {
-    for (int i = 0; i < step; ++i) {
-      const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - i * kLanes<T>);
-      auto* first = target + i * kLanes<T> * matrix.row_stride;
-      if (matrix.streamed && matrix.column_stride == 1) {
-        stream_lane_rows<T>(source + i, step, rows, matrix, first);
-      } else {
-        store_lane_rows<T>(source + i, step, rows, matrix, first);
+    if (lies_in_rows(matrix)) {
+      for (int row = 0; row < matrix.rows; row += kLanes<T>) {
+        const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - row);
+        auto* first = target + row * matrix.row_stride;
+        matrix.streamed ? stream_lane_rows<T>(source++, step, rows, matrix, first)
+                        : store_lane_rows<T>(source++, step, rows, matrix, first);
+      }
+      return;
+    }
+    const int64_t misalignment =
+        uintptr_t(target) | (matrix.rows | matrix.column_stride) * sizeof(T);
+    const bool streamed =
+        matrix.streamed && matrix.dtype == kDType<T> && misalignment % kCacheLine == 0;
+    for (int64_t column = 0; column < matrix.columns; ++column, target += matrix.column_stride) {
+      for (int row = 0; row < matrix.rows; row += kLanes<T>, ++source) {
+        streamed ? stream_vector(target + row, source)
+                 : store<T>(target + row, *source, matrix.rows - row);
       }
     }
   };

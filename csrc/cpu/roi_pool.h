@@ -61,9 +61,11 @@ class MaxPooler {
     Vec<T>* indices = state.indices.reserve(int64_t(step) * problem_.bin_columns * Vectors);
     for (int first = 0; first < problem_.bin_rows; first += step) {
       const Span rows{first, minimum(first + step, problem_.bin_rows)};
-      if (problem_.argmax || !find_maxima<Vectors, false>(roi, rows, window, values, indices)) {
-        find_maxima<Vectors, true>(roi, rows, window, values, indices);
-      }
+      const bool no_nan =
+          problem_.argmax
+              ? find_maxima<Vectors, Search::Indices>(roi, rows, window, values, indices)
+              : find_maxima<Vectors, Search::Values>(roi, rows, window, values, indices);
+      if (!no_nan) find_maxima<Vectors, Search::WithNan>(roi, rows, window, values, indices);
       store_columns<T>(values, pooled_matrix(problem_, problem_.pooled, roi, channels, rows));
       if (problem_.argmax)
         store_columns<T>(indices, pooled_matrix(problem_, argmax(), roi, channels, rows));
@@ -121,9 +123,11 @@ class MaxPooler {
     return {problem_.argmax, DType::Int32, problem_.channels * bins, bins, 1};
   }
 
-  // Without Indexed this uses the processor's maximum, which drops NaN, and returns false if the
-  // sum of all that it read shows that there may have been one.
-  template <int Vectors, bool Indexed, class S>
+  enum class Search { Values, Indices, WithNan };
+
+  // The first two searches use the processor's maximum, which drops NaN, and return false if the
+  // sum of all that they read shows that there may have been one.
+  template <int Vectors, Search How, class S>
   bool find_maxima(int64_t roi, Span bin_rows, const Window<S> window, Vec<T>* values,
                    Vec<T>* indices) const {
     const int64_t width = problem_.levels[0].width;
@@ -148,20 +152,18 @@ class MaxPooler {
             TORCHROI_UNROLL
             for (int v = 0; v < Vectors; ++v) {
               const Vec<T> value = load<T>(pixel + v * kLanes<T>);
-              if constexpr (Indexed) {
-                const auto wins = beats(value, best[v]);
-                best[v] = wins ? value : best[v];
-                best_index[v] = wins ? splat<IntVec<T>>(y * width + x) : best_index[v];
-              } else {
-                best[v] = maximum(value, best[v]), sums[v] += value;
-              }
+              const auto wins = How == Search::WithNan ? beats(value, best[v]) : value > best[v];
+              best[v] =
+                  How == Search::WithNan ? choose(wins, value, best[v]) : maximum(value, best[v]);
+              best_index[v] = choose(wins, splat<IntVec<T>>(y * width + x), best_index[v]);
+              sums[v] += value;
             }
           }
         }
         TORCHROI_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           values[v] = best[v], total += sums[v];
-          if constexpr (Indexed) indices[v] = Vec<T>(best_index[v]);
+          if constexpr (How != Search::Values) indices[v] = Vec<T>(best_index[v]);
         }
       }
     }

@@ -33,6 +33,7 @@ class ArgmaxScatter {
         threads_for(runtime, 3.0 * problem_.roi_count * channels * bin_count(problem_) +
                                  planes * pixels_ / 4.0);
     int64_t block = clamp<int64_t>(minimum(kMostSums / pixels_, planes / threads), 1, 256);
+    if (block > 4) block -= block % 4;
     if (map_.channel_stride == 1) block = ceil_div(block, kLineOfChannels) * kLineOfChannels;
     const int64_t blocks = ceil_div(channels, block);
     fault_in(runtime, threads, map_.data, planes * pixels_ * element_bytes(map_.dtype));
@@ -90,22 +91,32 @@ class ArgmaxScatter {
       const int64_t roi = rois_[i];
       const int32_t* argmax = problem_.argmax + (roi * problem_.channels + channels.first) * bins;
       const S* grads = grad + roi * layout.roi_stride + channels.first * layout.channel_stride;
-      if (i + 1 < starts_[image + 1]) {
-        const int64_t next = rois_[i + 1], count = minimum<int64_t>(channels.count * bins, 2048);
-        for (int64_t k = 0; k < count; k += 16) {
-          __builtin_prefetch(argmax + (next - roi) * problem_.channels * bins + k, 0, 2);
-          __builtin_prefetch(grads + (next - roi) * layout.roi_stride + k, 0, 2);
+      const int64_t ahead = rois_[minimum(i + 1, starts_[image + 1] - 1)] - roi;
+      // Neighbouring bins often add to one pixel, so several channels take turns to hide the wait.
+      const auto add_channels = [&](int64_t first, auto together) {
+        for (int64_t k = 0; k < minimum<int64_t>(together * bins, 1024); k += kCacheLine / 4) {
+          __builtin_prefetch(argmax + (ahead * problem_.channels + first) * bins + k, 0, 2);
+          __builtin_prefetch(grads + ahead * layout.roi_stride + first * layout.channel_stride + k,
+                             0, 2);
         }
-      }
-      T* plane = static_cast<T*>(sums.data);
-      for (int64_t c = 0; c < channels.count;
-           ++c, argmax += bins, grads += layout.channel_stride, plane += sums.row_stride) {
-        for (int64_t bin = 0; bin < bins; ++bin) {
-          const uint32_t pixel = uint32_t(argmax[bin]) - first_pixel;
-          if (pixel < pixels)
-            plane[pixel * sums.column_stride] += load_one<T>(grads + bin * layout.bin_stride);
+        const int32_t* indices = argmax + first * bins;
+        const S* terms = grads + first * layout.channel_stride;
+        T* planes = static_cast<T*>(sums.data) + first * sums.row_stride;
+        for (int64_t bin = 0; bin < bins; ++bin, ++indices, terms += layout.bin_stride) {
+          TORCHROI_UNROLL
+          for (int c = 0; c < decltype(together)::value; ++c) {
+            const uint32_t pixel = uint32_t(indices[c * bins]) - first_pixel;
+            if (pixel < pixels)
+              planes[c * sums.row_stride + pixel * sums.column_stride] +=
+                  load_one<T>(terms + c * layout.channel_stride);
+          }
         }
-      }
+      };
+      int64_t channel = 0;
+      for (; channel + 4 <= channels.count; channel += 4)
+        add_channels(channel, std::integral_constant<int, 4>{});
+      for (; channel < channels.count; ++channel)
+        add_channels(channel, std::integral_constant<int, 1>{});
     }
   }
 

@@ -69,6 +69,28 @@ TORCHROI_INLINE V multiply_add(V a, V b, V sum) {
 #endif
 }
 
+// e^x for x <= 0, to about an ulp: a power of two times a short series.
+template <class V, class T = std::decay_t<decltype(std::declval<V>()[0])>,
+          class = std::enable_if_t<std::is_floating_point_v<T>>>
+TORCHROI_INLINE V exp(V x) {
+  constexpr bool kSingle = sizeof(T) == 4;
+  constexpr int kDigits = std::numeric_limits<T>::digits - 1,
+                kBias = std::numeric_limits<T>::max_exponent - 1;
+  constexpr T kRounder = T(1.5) * T(int64_t(1) << kDigits);
+  x = maximum(x, splat<V>(T(-1.3) * kBias));
+  const V shifted = x * T(1.4426950408889634) + kRounder, twos = shifted - kRounder;
+  // ln 2 in two parts, the first so short that its product is exact.
+  const V rest = (x - twos * T(0.693145751953125)) - twos * T(1.42860682030941723e-6);
+  V series = splat<V>(1);
+  TORCHROI_UNROLL
+  for (int power = kSingle ? 7 : 13; power > 0; --power)
+    series = multiply_add(series, rest * (T(1) / power), splat<V>(1));
+  // Two factors, so that a subnormal result rounds as it should.
+  const IntVec<T> exponent = IntVec<T>(shifted) - IntVec<T>(splat<V>(kRounder)),
+                  half = exponent >> 1;
+  return series * V((half + kBias) << kDigits) * V((exponent - half + kBias) << kDigits);
+}
+
 // Bit i is set if lane i of `a` is above that of `b`, or with OrEqual at least it.
 template <bool OrEqual = false, class V>
 TORCHROI_INLINE unsigned lanes_above(V a, V b) {

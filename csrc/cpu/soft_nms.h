@@ -116,28 +116,28 @@ class SoftNms {
     tournament_.replay(changed_.data(), end - changed_.data());
   }
 
-  // Returns whether any box there overlaps the pick.
+  // Returns whether any score there changed.
   TORCHROI_INLINE bool decay_leaf(uint32_t index, const BoxLanes<T>& box, uint32_t number) {
-    T ious[kBlock];
-    unsigned overlapping = 0, leaving = 0;
-    for (int i = 0; i < BoxBlock<T>::kVectors; ++i) {
-      const Vec<T> lanes = plain_iou(box, tree_.leaf(index).lanes(i));
-      store<T>(ious + i * kLanes<T>, lanes);
-      overlapping |= lanes_above(lanes, splat<Vec<T>>(decay_.onset)) << i * kLanes<T>;
-    }
-    overlapping &= tree_.alive_in(index);
     auto& leaf = tournament_.leaf(index);
     const int64_t* groups = problem_.groups;
-    for (unsigned lanes = overlapping; lanes; lanes &= lanes - 1) {
-      const int lane = __builtin_ctz(lanes);
-      if (groups && groups[leaf.numbers[lane]] != groups[number]) continue;
-      const T score = leaf.scores[lane] * decay_.factor(ious[lane]);
-      const bool stays = score > T(problem_.score_threshold);
-      leaf.scores[lane] = stays ? score : kGone;
-      leaving |= unsigned(!stays) << lane;
+    const Vec<T> floor = splat<Vec<T>>(T(problem_.score_threshold));
+    unsigned changed = 0, staying = 0;
+    for (int i = 0; i < kBlock; i += kLanes<T>) {
+      const Vec<T> ious = plain_iou(box, tree_.leaf(index).lanes(i / kLanes<T>));
+      unsigned lanes = lanes_above(ious, splat<Vec<T>>(decay_.onset)) & tree_.alive_in(index) >> i;
+      for (unsigned rest = groups ? lanes : 0; rest; rest &= rest - 1) {
+        const int lane = __builtin_ctz(rest);
+        lanes &= ~(unsigned(groups[leaf.numbers[i + lane]] != groups[number]) << lane);
+      }
+      if (lanes == 0) continue;
+      const auto decays = (splat<IntVec<T>>(lanes) >> lane_numbers<T>() & 1) != 0;
+      const Vec<T> before = load<T>(leaf.scores + i);
+      const Vec<T> after = choose(decays, before * decay_.factor(when(decays, ious)), before);
+      store<T>(leaf.scores + i, choose(after > floor, after, splat<Vec<T>>(kGone)));
+      changed |= lanes << i, staying |= lanes_above(after, floor) << i;
     }
-    tree_.remove(index, leaving);
-    return overlapping != 0;
+    tree_.remove(index, changed & ~staying);
+    return changed != 0;
   }
 
   const SoftNmsProblem& problem_;

@@ -20,6 +20,8 @@
 namespace torchroi {
 namespace {
 
+using std::exp;  // Other value types add overloads.
+
 template <class V, class = void>
 struct ScalarOf {
   using type = V;

@@ -46,7 +46,6 @@ struct Decay {
         sigma(T(rule.sigma)) {}
   template <class V>
   TORCHROI_INLINE V factor(const V& iou) const {
-    using std::exp;
     return gaussian ? exp(-(iou * iou) / sigma) : T(1) - iou;
   }
   // The derivative of the factor's logarithm.

@@ -105,8 +105,6 @@ def _spoiled(draw, value, kind):
         return value
     if "Tensor" in kind:
         return _spoiled_tensor(draw, torch.zeros(6) if value is None else value)
-    if "ScalarType" in kind:
-        return draw.choice(DTYPES)
     if "bool" in kind:
         return not value
     return draw.choice(WORDS if "str" in kind else FLOATS if "float" in kind else INTEGERS)
