@@ -50,13 +50,13 @@ def measure_row(
         "checked": bool(others),
         "speedups": speedups,
         "targets": targets,
-        "floor": contest.time_floor(seconds / 4),
+        "floor": contest.time_floor(seconds / 2),
         "peak_extra_bytes": measure.peak_extra_bytes(contest.ours, device),
     }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = records.command_line("benchmarks", __doc__, seconds=0.3)
+    parser = records.command_line("benchmarks", __doc__, seconds=1.0)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     where.add_argument("--rehearse", action="store_true", help="run the GPU rows, shrunk, on a CPU")

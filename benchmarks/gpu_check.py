@@ -31,7 +31,11 @@ def stage_command(stage: str, rehearse: bool, output: Path) -> tuple[list[str], 
         backend = "emulated" if rehearse else "cuda"
         return [python, "-m", "pytest", "-q", "--backend", backend], {}
     if stage == "benchmark":
-        where = ["--rehearse", "--seconds", "0.01"] if rehearse else ["--device", "cuda"]
+        where = (
+            ["--rehearse", "--seconds", "0.01"]
+            if rehearse
+            else ["--device", "cuda", "--seconds", "0.2"]
+        )
         name = "rehearsal.json" if rehearse else "gpu.json"
         return [python, "-m", "benchmarks", *where, "--json", str(output / name)], {}
     program = [python, "-m", "benchmarks.every_op"]

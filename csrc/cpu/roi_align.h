@@ -59,35 +59,20 @@ TORCHROI_INLINE void blend(const Tap<T>* taps, int tap_count, const Source& sour
 }
 
 template <class T>
-class AlignPooler {
+class AlignPooler : public TapPlan<T> {
  public:
   struct State {
     Scratch<Vec<T>> lines, bins, grads;
   };
 
-  AlignPooler(const RoiAlignProblem& problem, const TapPlan<T>& plan)
-      : problem_(problem), plan_(plan) {}
-
-  double cycles(int64_t roi) const { return plan_.cycles(roi); }
-
-  double pixels_read(int64_t roi) const {
-    const int rows =
-        minimum(plan_.layout.footprints[roi].rows.size(), plan_[roi].y.starts[problem_.bin_rows]);
-    return double(rows) * plan_[roi].column_count;
-  }
+  using TapPlan<T>::TapPlan;
 
   bool prefers_planar(int64_t, int64_t channels) const { return 4 * channels <= kLanes<T>; }
-
-  template <class Visitor>
-  void for_each_row(int64_t roi, const Visitor& visitor) const {
-    const AxisTaps<T>& y = plan_[roi].y;
-    for (int i = 0; i < y.starts[problem_.bin_rows]; ++i) visitor(y.taps[i].index);
-  }
 
   template <int Vectors, class S>
   void pool(int64_t roi, Channels channels, const Window<S> window, State& state) const {
     constexpr int kMostLinePixels = 512;
-    const RoiTaps<T> taps = plan_[roi];
+    const RoiTaps<T> taps = this->taps_of(roi);
     const int width = taps.column_count, bin_columns = problem_.bin_columns;
     const int step = minimum(bin_rows_per_step(problem_), kMostLinePixels / (width + 1) + 1);
     const int64_t line_vectors = int64_t(width) * Vectors;
@@ -117,10 +102,10 @@ class AlignPooler {
   // A line is one bin row of one channel. Rows are blended a tile of columns at a time, and then
   // transposed so that each lane holds a line.
   void pool_planar(int64_t roi, Channels channels, State& state) const {
-    const RoiTaps<T>& taps = plan_[roi];
+    const RoiTaps<T>& taps = this->taps_of(roi);
     const Pooled& pooled = problem_.pooled;
     const int bin_rows = problem_.bin_rows, bin_columns = problem_.bin_columns;
-    const Footprint& place = plan_.layout.footprints[roi];
+    const Footprint& place = this->layout.footprints[roi];
     const FeatureMap& map = problem_.levels[place.level];
     Vec<T>* lines = state.lines.reserve(taps.column_count);
     Vec<T>* bins = state.bins.reserve(bin_columns);
@@ -208,15 +193,13 @@ class AlignPooler {
     }
   }
 
-  const RoiAlignProblem& problem_;
-  const TapPlan<T>& plan_;
+  using TapPlan<T>::problem_;
 };
 
 template <class T>
 void roi_align(const RoiAlignProblem& problem, Runtime& runtime) {
-  const TapPlan<T> plan(problem, runtime);
-  const AlignPooler<T> pooler(problem, plan);
-  RoiSweep<T, AlignPooler<T>>(problem, plan.layout, pooler).run(runtime, [&](int threads) {
+  const AlignPooler<T> pooler(problem, runtime);
+  RoiSweep<T, AlignPooler<T>>(problem, pooler).run(runtime, [&](int threads) {
     const int64_t planes = problem.roi_count * problem.channels;
     if (problem.dots) return void(memset(problem.dots, 0, planes * sizeof(T)));
     fault_in(runtime, threads, problem.pooled.data,

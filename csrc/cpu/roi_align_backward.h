@@ -8,21 +8,18 @@ namespace torchroi {
 namespace {
 
 template <class T>
-class AlignSpreader {
+class AlignSpreader : public TapPlan<T> {
  public:
   struct State {
     Scratch<Vec<T>> lines, bins;
   };
 
-  AlignSpreader(const RoiAlignProblem& problem, const TapPlan<T>& plan)
-      : problem_(problem), plan_(plan) {}
-
-  double cycles(int64_t roi) const { return plan_.cycles(roi); }
+  using TapPlan<T>::TapPlan;
 
   template <int Vectors>
   void spread(int64_t roi, int64_t next_roi, Channels channels, const Band<T> band,
               State& state) const {
-    const RoiTaps<T> taps = plan_[roi];
+    const RoiTaps<T> taps = this->taps_of(roi);
     const int width = taps.column_count, bin_columns = problem_.bin_columns;
     const int step = bin_rows_per_step(problem_);
     const Span reaching = bin_rows_reaching(taps.y, band.rows);
@@ -79,15 +76,13 @@ class AlignSpreader {
     return reaching;
   }
 
-  const RoiAlignProblem& problem_;
-  const TapPlan<T>& plan_;
+  using TapPlan<T>::problem_;
 };
 
 template <class T>
 void roi_align_backward(const RoiAlignProblem& problem, Runtime& runtime) {
-  const TapPlan<T> plan(problem, runtime);
-  const AlignSpreader<T> spreader(problem, plan);
-  RoiBands<T, AlignSpreader<T>>(problem, plan.layout, spreader).run(runtime);
+  const AlignSpreader<T> spreader(problem, runtime);
+  RoiBands<T, AlignSpreader<T>>(problem, spreader).run(runtime);
 }
 
 }  // namespace

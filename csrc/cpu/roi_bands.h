@@ -2,7 +2,7 @@
 // it in a fixed order and writes it once: no atomics, and the same sums with any thread count.
 #pragma once
 
-#include "roi_layout.h"
+#include "roi_cover.h"
 
 namespace torchroi {
 namespace {
@@ -14,13 +14,13 @@ struct Band {
   int width;
 };
 
-// `Spreader` provides State and cycles(roi), as a Pooler does, and
+// `Spreader` provides what Cover needs of a plan, State and cycles(roi) as a Pooler does, and
 // spread<Vectors>(roi, next_roi, channels, band, state), which adds one RoI's gradient to a band.
 template <class T, class Spreader>
 class RoiBands {
  public:
-  RoiBands(const RoiProblem& problem, const RoiLayout& layout, const Spreader& spreader)
-      : problem_(problem), layout_(layout), spreader_(spreader) {}
+  RoiBands(const RoiProblem& problem, const Spreader& spreader)
+      : problem_(problem), layout_(spreader.layout), spreader_(spreader) {}
 
   void run(Runtime& runtime) {
     double cycles = 0;
@@ -50,11 +50,13 @@ class RoiBands {
     int64_t image;
     Span rows;
     int64_t begin, end;  // in rois_
-    Span used_rows, used_columns;
   };
   struct State {
     typename Spreader::State spreader;
     Scratch<Vec<T>> sums;
+    const Strip* covered = nullptr;  // A thread often takes several blocks of one strip.
+    Cover<T> cover;
+    Scratch<int> steps;
   };
 
   int64_t pixels(int level) const {
@@ -79,8 +81,7 @@ class RoiBands {
             group != layout_.groups.end() && group->level == level && group->image == image;
         for (int y = 0; y < map.height; y += band_rows) {
           const int64_t begin = rois_.size();
-          Strip strip{level,  image, {y, minimum(y + band_rows, map.height)}, begin, begin,
-                      {0, 0}, {0, 0}};
+          Strip strip{level, image, {y, minimum(y + band_rows, map.height)}, begin, begin};
           if (has_rois) collect(*group, strip);
           strips_.push_back(strip);
         }
@@ -96,8 +97,6 @@ class RoiBands {
       if (!footprint.rows.overlaps(strip.rows)) continue;
       rois_.push_back(layout_.roi(i));
       ++strip.end;
-      strip.used_rows = strip.used_rows.joined(footprint.rows.within(strip.rows));
-      strip.used_columns = strip.used_columns.joined(footprint.columns);
     }
   }
 
@@ -106,20 +105,27 @@ class RoiBands {
     const int64_t band_pixels = int64_t(strip.rows.size()) * map.width;
     Matrix whole = map_matrix(map, strip.image, channels, strip.rows.begin, 0, band_pixels);
     whole.streamed = bytes(strip.level) >= kStreamedBytes;
-    // Clearing is cheaper than transposing, so a band that is mostly untouched is cleared first.
-    const bool sparse =
-        3 * int64_t(strip.used_rows.size()) * strip.used_columns.size() < band_pixels;
-    if (sparse) fill_zeros(whole);
-    if (strip.begin == strip.end) return;
+    if (strip.begin == strip.end) return fill_zeros(whole);
+    Cover<T>& cover = state.cover;
+    if (std::exchange(state.covered, &strip) != &strip) {
+      cover.find(spreader_, &rois_[strip.begin], strip.end - strip.begin, strip.rows, map.width,
+                 state.steps);
+    }
     const int vectors = vectors_for<T>(channels.count);
     const Band<T> band{state.sums.reserve(band_pixels * vectors), strip.rows, map.width};
-    const Span used = strip.used_columns;
-    const auto used_sums = [&](int y) {
-      return band.sums + (int64_t(y - band.rows.begin) * map.width + used.begin) * vectors;
+    const auto sums_of = [&](const auto& run) {
+      return band.sums +
+             (int64_t(run.row - band.rows.begin) * map.width + run.columns.begin) * vectors;
     };
-    if (!sparse) state.sums.zeros(band_pixels * vectors);
-    for (int y = strip.used_rows.begin; sparse && y < strip.used_rows.end; ++y) {
-      memset(used_sums(y), 0, int64_t(used.size()) * vectors * kVectorBytes);
+    // A mostly untouched band is cleared where it lies, and only its touched runs are transposed.
+    // That writes those twice, which matters less the fewer lanes hold a channel.
+    const bool sparse =
+        cover.pixels * (1 + 7.0 * channels.count / (vectors * kLanes<T>)) < band_pixels;
+    if (sparse) {
+      for (const auto& run : cover.runs)
+        memset(sums_of(run), 0, int64_t(run.columns.size()) * vectors * kVectorBytes);
+    } else {
+      state.sums.zeros(band_pixels * vectors);
     }
     visit_block_width<T>(channels, [&](auto width) {
       for (int64_t i = strip.begin; i < strip.end; ++i) {
@@ -128,9 +134,10 @@ class RoiBands {
       }
     });
     if (!sparse) return store_columns<T>(band.sums, whole);
-    for (int y = strip.used_rows.begin; y < strip.used_rows.end; ++y) {
-      store_columns<T>(used_sums(y),
-                       map_matrix(map, strip.image, channels, y, used.begin, used.size()));
+    fill_zeros(whole);
+    for (const auto& run : cover.runs) {
+      store_columns<T>(sums_of(run), map_matrix(map, strip.image, channels, run.row,
+                                                run.columns.begin, run.columns.size()));
     }
   }
 

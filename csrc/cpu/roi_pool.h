@@ -195,7 +195,7 @@ class MaxPooler {
 template <class T>
 void roi_pool(const RoiPoolProblem& problem, Runtime& runtime) {
   const MaxPooler<T> pooler(problem, runtime);
-  RoiSweep<T, MaxPooler<T>>(problem, pooler.layout, pooler).run(runtime, [&](int threads) {
+  RoiSweep<T, MaxPooler<T>>(problem, pooler).run(runtime, [&](int threads) {
     const int64_t count = problem.roi_count * problem.channels * bin_count(problem);
     fault_in(runtime, threads, problem.pooled.data, count * element_bytes(problem.pooled.dtype));
     if (problem.argmax) fault_in(runtime, threads, problem.argmax, count * sizeof(int32_t));

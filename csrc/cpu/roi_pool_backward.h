@@ -86,6 +86,8 @@ class ArgmaxScatter {
                 const Matrix sums) const {
     const Pooled layout = problem_.pooled;
     const int64_t bins = bin_count(problem_);
+    // With every channel, reads are nearly in sequence and the hardware prefetches them.
+    const int64_t most_prefetched = channels.count < problem_.channels ? 1024 : 0;
     const uint32_t pixels = uint32_t(sums.columns);
     for (int64_t i = starts_[image]; i < starts_[image + 1]; ++i) {
       const int64_t roi = rois_[i];
@@ -94,7 +96,8 @@ class ArgmaxScatter {
       const int64_t ahead = rois_[minimum(i + 1, starts_[image + 1] - 1)] - roi;
       // Neighbouring bins often add to one pixel, so several channels take turns to hide the wait.
       const auto add_channels = [&](int64_t first, auto together) {
-        for (int64_t k = 0; k < minimum<int64_t>(together * bins, 1024); k += kCacheLine / 4) {
+        for (int64_t k = 0; k < minimum<int64_t>(together * bins, most_prefetched);
+             k += kCacheLine / 4) {
           __builtin_prefetch(argmax + (ahead * problem_.channels + first) * bins + k, 0, 2);
           __builtin_prefetch(grads + ahead * layout.roi_stride + first * layout.channel_stride + k,
                              0, 2);

@@ -6,7 +6,7 @@
 //  - Planar: with very few channels, or a RoI too tall for the ring, the lanes run along the rows.
 #pragma once
 
-#include "roi_layout.h"
+#include "roi_cover.h"
 
 namespace torchroi {
 namespace {
@@ -21,19 +21,17 @@ struct Window {
   TORCHROI_INLINE const S* row(int y) const { return origin + (y & row_mask) * row_stride; }
 };
 
-// `Pooler` provides:
-//   State                                       scratch memory for one thread
-//   cycles(roi)                                 a rough cost for one vector of channels
-//   pixels_read(roi)
+// `Pooler` provides what Cover needs of a plan, and:
+//   State                                         scratch memory for one thread
+//   cycles(roi), pixels_read(roi)                 rough costs, for one vector of channels
 //   prefers_planar(roi, channel_count)
-//   for_each_row(roi, visitor)                  the spans of rows that the RoI reads
 //   pool<Vectors>(roi, channels, window, state)
 //   pool_planar(roi, channels, state)
 template <class T, class Pooler>
 class RoiSweep {
  public:
-  RoiSweep(const RoiProblem& problem, const RoiLayout& layout, const Pooler& pooler)
-      : problem_(problem), layout_(layout), pooler_(pooler) {}
+  RoiSweep(const RoiProblem& problem, const Pooler& pooler)
+      : problem_(problem), layout_(pooler.layout), pooler_(pooler) {}
 
   // `prepare(threads)` runs first if threads will write to the same pages.
   template <class Prepare>
@@ -56,7 +54,6 @@ class RoiSweep {
 
  private:
   static constexpr int64_t kRingBytes = 12 << 20;
-  static constexpr int kTile = kLanes<T>;
 
   enum class Route { InPlace, Staged, Planar };
   struct Task {
@@ -65,14 +62,8 @@ class RoiSweep {
     Channels channels;
     int stage;
   };
-  // The pixels that some RoIs read, as runs in order of rows.
   struct Stage {
-    struct Run {
-      int row;
-      Span columns;
-    };
-    std::vector<Run> runs;
-    Span columns;
+    Cover<T> cover;
     int ring_rows;
   };
   struct State {
@@ -134,7 +125,8 @@ class RoiSweep {
     const int64_t rois_per_task = ceil_div(last - first, ceil_div(wanted, parts));
     for (int64_t begin = first; begin < last; begin += rois_per_task) {
       const int64_t end = minimum(begin + rois_per_task, last);
-      if (route == Route::Staged) stages_.push_back(plan_stage(begin, end));
+      if (route == Route::Staged)
+        stages_.push_back(plan_stage(problem_.levels[group.level], begin, end));
       for (int64_t done = 0; done < channels.count; done += part_size) {
         const Channels part{channels.first + done, minimum(part_size, channels.count - done)};
         tasks_.push_back({route, begin, end, part, int(stages_.size()) - 1});
@@ -142,37 +134,12 @@ class RoiSweep {
     }
   }
 
-  Stage plan_stage(int64_t begin, int64_t end) {
-    Span rows{0, 0}, columns{0, 0};
-    int tallest = 1;
+  Stage plan_stage(const FeatureMap& map, int64_t begin, int64_t end) {
+    Stage stage{{}, 1};
+    stage.cover.find(pooler_, &rois_[begin], end - begin, {0, map.height}, map.width, steps_);
     for (int64_t i = begin; i < end; ++i) {
-      const Footprint& footprint = layout_.footprints[rois_[i]];
-      rows = rows.joined(footprint.rows), columns = columns.joined(footprint.columns);
-      tallest = maximum(tallest, footprint.rows.size());
-    }
-    // Whole tiles transpose fastest, and whole cache lines are read anyway.
-    const int width = problem_.levels[layout_.footprints[rois_[begin]].level].width;
-    const int first_tile = columns.begin / kTile,
-              tiles = int(ceil_div(columns.end, kTile)) - first_tile;
-    const auto pixel = [&](int tile) { return minimum((first_tile + tile) * kTile, width); };
-    Stage stage{{}, {pixel(0), pixel(tiles)}, ring_rows_for(tallest)};
-    // Each RoI adds 1 where its tiles begin and -1 where they end.
-    int* steps = steps_.zeros(int64_t(rows.size()) * (tiles + 1));
-    const auto steps_of = [&](int y) { return steps + int64_t(y - rows.begin) * (tiles + 1); };
-    for (int64_t i = begin; i < end; ++i) {
-      const Footprint& footprint = layout_.footprints[rois_[i]];
-      if (footprint.empty()) continue;
-      const int from = footprint.columns.begin / kTile - first_tile;
-      const int to = int(ceil_div(footprint.columns.end, kTile)) - first_tile;
-      pooler_.for_each_row(rois_[i], [&](int y) { ++steps_of(y)[from], --steps_of(y)[to]; });
-    }
-    for (int y = rows.begin; y < rows.end; ++y) {
-      for (int tile = 0, depth = 0; tile <= tiles; ++tile) {
-        const int step = steps_of(y)[tile];
-        if (step == 0) continue;
-        if (depth == 0) stage.runs.push_back({y, {pixel(tile), 0}});
-        if ((depth += step) == 0) stage.runs.back().columns.end = pixel(tile);
-      }
+      stage.ring_rows =
+          maximum(stage.ring_rows, ring_rows_for(layout_.footprints[rois_[i]].rows.size()));
     }
     return stage;
   }
@@ -210,15 +177,15 @@ class RoiSweep {
     const FeatureMap& map = problem_.levels[place.level];
     const int vectors = vectors_for<T>(task.channels.count);
     // An odd length keeps a column's rows out of each other's cache sets.
-    const int64_t row_vectors = int64_t(stage.columns.size() | 1) * vectors;
+    const int64_t row_vectors = int64_t(stage.cover.columns.size() | 1) * vectors;
     Vec<T>* ring = state.ring.reserve(minimum(stage.ring_rows, map.height) * row_vectors);
-    Vec<T>* origin = ring - int64_t(stage.columns.begin) * vectors;
+    Vec<T>* origin = ring - int64_t(stage.cover.columns.begin) * vectors;
     const Window<T> window{reinterpret_cast<const T*>(origin), row_vectors * kLanes<T>,
                            vectors * kLanes<T>, stage.ring_rows - 1};
-    auto run = stage.runs.begin();
+    auto run = stage.cover.runs.begin();
     for (int64_t i = task.begin; i < task.end; ++i) {
       const int needed = layout_.footprints[rois_[i]].rows.end;
-      for (; run != stage.runs.end() && run->row < needed; ++run) {
+      for (; run != stage.cover.runs.end() && run->row < needed; ++run) {
         const Span columns = run->columns;
         load_columns<T>(
             map_matrix(map, place.image, task.channels, run->row, columns.begin, columns.size()),

@@ -43,7 +43,7 @@ class TapPlan {
     layout.sort<T>(problem);
   }
 
-  const RoiTaps<T>& operator[](int64_t roi) const { return rois_[roi]; }
+  const RoiTaps<T>& taps_of(int64_t roi) const { return rois_[roi]; }
 
   double cycles(int64_t roi) const {
     const RoiTaps<T>& taps = rois_[roi];
@@ -51,7 +51,22 @@ class TapPlan {
            8.0 * bin_count(problem_);
   }
 
+  double pixels_read(int64_t roi) const {
+    const int rows =
+        minimum(layout.footprints[roi].rows.size(), rois_[roi].y.starts[problem_.bin_rows]);
+    return double(rows) * rois_[roi].column_count;
+  }
+
+  template <class Visitor>
+  void for_each_row(int64_t roi, const Visitor& visitor) const {
+    const AxisTaps<T>& y = rois_[roi].y;
+    for (int i = 0, count = y.starts[problem_.bin_rows]; i < count; ++i) visitor(y.taps[i].index);
+  }
+
   RoiLayout layout;
+
+ protected:
+  const RoiAlignProblem& problem_;
 
  private:
   // Memory that never moves, taken in pieces whose size is known only once they are written.
@@ -130,7 +145,6 @@ class TapPlan {
     return count ? Span{low, high + 1} : Span{0, 0};
   }
 
-  const RoiAlignProblem& problem_;
   Scratch<RoiTaps<T>> rois_;
 
   std::vector<Arena> arenas_;
