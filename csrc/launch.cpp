@@ -75,6 +75,20 @@ Tensor new_output(c10::SymIntArrayRef sizes, const Tensor& like, at::ScalarType 
   return output;
 }
 
+// calloc leaves large blocks unmapped, so pages that are never written take no memory. Its small
+// pages are slower to fault in, so it is kept for outputs whose size is a burden.
+Tensor new_sparsely_written_output(c10::SymIntArrayRef sizes, const Tensor& like,
+                                   at::ScalarType dtype) {
+  constexpr size_t kBurdensome = 256 << 20;
+  const Tensor output = new_output(sizes, like, dtype);
+  if (output.is_meta()) return output;
+  if (!output.is_cpu() || output.nbytes() < kBurdensome) return output.zero_();
+  void* zeros = std::calloc(output.nbytes(), 1);
+  if (!zeros) throw std::bad_alloc();
+  output.storage().set_data_ptr_noswap({zeros, zeros, std::free, output.device()});
+  return output;
+}
+
 Launcher::Launcher(std::string_view op, const Tensor& like, at::ScalarType arithmetic)
     : op_(op),
       device_(like.device()),

@@ -37,6 +37,10 @@ DType dtype_of(at::ScalarType dtype);
 Tensor new_output(c10::SymIntArrayRef sizes, const Tensor& like, at::ScalarType dtype,
                   at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
+// A result of zeros, most of which will stay so.
+Tensor new_sparsely_written_output(c10::SymIntArrayRef sizes, const Tensor& like,
+                                   at::ScalarType dtype);
+
 // Makes a tensor's device current, and runs kernels there.
 class Launcher final : Runtime {
  public:

@@ -19,10 +19,13 @@ Tensor paste_masks(const Tensor& masks, const Tensor& boxes, c10::SymIntArrayRef
     check.sides("masks", masks.sizes().slice(1), 1);
     check.sides("image_size", C10_AS_INTARRAYREF_SLOW(image_size), 0);
   }
-  Tensor output = new_output({masks.sym_size(0), image_size[0], image_size[1]}, masks,
-                             threshold ? at::kBool : masks.scalar_type());
+  Tensor output = new_sparsely_written_output({masks.sym_size(0), image_size[0], image_size[1]},
+                                              masks, threshold ? at::kBool : masks.scalar_type());
   if (output.is_meta() || output.numel() == 0) return output;
   const at::ScalarType arithmetic = arithmetic_type(masks, boxes);
+  // A probability of 0 passes a threshold that is at most 0 once it is rounded.
+  if (threshold && (arithmetic == at::kFloat ? float(*threshold) : *threshold) <= 0)
+    output.fill_(true);
   const Tensor cells = packed(masks, arithmetic), corners = packed(boxes, arithmetic);
   Launcher("paste_masks", masks, arithmetic)
       .run(&Kernels::paste,

@@ -122,7 +122,7 @@ struct PasteProblem {
   int mask_height, mask_width, height, width;
   bool aligned;
   double threshold;
-  void* output;
+  void* output;        // already holds the background
   DType output_dtype;  // UInt8 asks for `probability >= threshold`
 };
 

@@ -132,3 +132,16 @@ def test_the_derivative_raises(paste, moving):
     probabilities = paste(*args, (9, 9), None)
     with pytest.raises(RuntimeError, match="paste_masks"):
         probabilities.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threshold", [None, 0.5, 0.0])
+def test_a_large_output_is_an_ordinary_tensor(device, threshold):
+    masks, boxes = inputs.uniform(2, 4, 4).to(device), inputs.boxes(2, 30, 30).to(device)
+    expected = torchroi.paste_masks(masks, boxes, (64, 64), threshold)
+    size = 12_000, 12_000 // expected.element_size()
+    pasted = torchroi.paste_masks(masks, boxes, size, threshold)
+    assert torch.equal(pasted[:, :64, :64], expected)
+    for background in (pasted[:, 64:], pasted[:, :, 64:]):
+        assert background.eq(threshold == 0).all()
+    assert torch.equal(pasted.resize_(3, *size)[:2, :64, :64], expected)

@@ -12,14 +12,12 @@ template <class T>
 class Paster {
  public:
   template <class S>
-  void paste(const PasteProblem& problem, int64_t index, Span band, S* plane) {
+  void paste(const PasteProblem& problem, int64_t index, S* plane) {
     constexpr bool kBinary = std::is_same_v<S, uint8_t>;
     const T threshold = T(problem.threshold);
     const int64_t stride = problem.width;
-    memset(plane + band.begin * stride, kBinary && 0 >= threshold,
-           band.size() * stride * sizeof(S));
     const PastedMask<T> mask(problem, index);
-    const Span rows = mask.y.reach.within(band), columns = mask.x.reach;
+    const Span rows = mask.y.reach, columns = mask.x.reach;
     if (rows.empty() || columns.empty()) return;
     const int width = columns.size();
     MaskTap<T>* taps = taps_.reserve(width);
@@ -56,20 +54,10 @@ class Paster {
 template <class T>
 void paste(const PasteProblem& problem, Runtime& runtime) {
   const int64_t pixels = int64_t(problem.height) * problem.width;
-  const int threads = threads_for(runtime, problem.count * (pixels / 8.0 + 2000));
-  // Bands keep the cleared pixels in cache until the mask is written over them.
-  constexpr int64_t kBandPixels = 1 << 17;
-  const int band_rows = int(ceil_div(kBandPixels, problem.width));
-  const int64_t bands = ceil_div(problem.height, band_rows);
-  run_shares(runtime, threads, problem.count * bands, [&](int64_t begin, int64_t end) {
-    Paster<T> paster;
-    visit_storage<T>(problem.output, problem.output_dtype, [&](auto* output) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int first_row = int(task % bands) * band_rows;
-        const Span band{first_row, minimum(first_row + band_rows, problem.height)};
-        paster.paste(problem, task / bands, band, output + task / bands * pixels);
-      }
-    });
+  const int threads = threads_for(runtime, problem.count * (pixels / 16.0 + 2000));
+  run_tasks_with<Paster<T>>(runtime, threads, problem.count, [&](int64_t index, Paster<T>& paster) {
+    visit_storage<T>(problem.output, problem.output_dtype,
+                     [&](auto* output) { paster.paste(problem, index, output + index * pixels); });
   });
 }
 

@@ -1,4 +1,4 @@
-// Pasting masks. The output is cleared at memory speed, and a kernel then writes only the boxes.
+// Pasting masks. Only the boxes are written.
 #pragma once
 
 #include "../geometry/pasting.h"
@@ -42,9 +42,6 @@ struct Paste {
 
 template <class T>
 void paste(const PasteProblem& problem, Runtime&) {
-  const bool background = problem.output_dtype == DType::UInt8 && 0 >= T(problem.threshold);
-  fill_bytes(problem.output, background,
-             problem.count * problem.height * problem.width * element_bytes(problem.output_dtype));
   launch(Paste<T>{problem}, problem.count * ceil_div(problem.height, Paste<T>::kRows));
 }
 
