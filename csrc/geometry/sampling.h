@@ -62,7 +62,7 @@ struct SampledAxis {
     // One step past the last sample flushes what is pending.
     for (int visited = 0; visited <= run.count; ++visited) {
       const bool done = visited == run.count;
-      const T ordinal = T(bin_size < 0 ? run.count - 1 - visited : run.first + visited) + T(0.5);
+      const T ordinal = T(bin_size < 0 ? run.count - 1 - visited : visited) + (run.first + T(0.5));
       const T position = run.origin + ordinal * run.length / run.samples;
       if (!done && !(position >= T(-1) && position <= T(pixels))) continue;
       const T clamped = clamp(position, T(0), T(pixels - 1));
@@ -85,8 +85,8 @@ struct SampledAxis {
   // The `count` samples from number `first` on, where sample i lies at
   // origin + (i + 0.5) * length / samples. Numbering starts after `skipped` of the bin's samples.
   struct Run {
-    T origin, length, samples, skipped;
-    int first, count;
+    T origin, length, samples, skipped, first;
+    int count;
   };
 
   TORCHROI_INLINE Run samples_to_visit(int bin) const {
@@ -100,9 +100,10 @@ struct SampledAxis {
     const double origin = low + before * step;
     const double left = minimum(double(samples) - before, std::ceil((pixels + 2 - origin) / step));
     const int count = int(clamp(left, 0.0, 2.0 * pixels + 8));
-    // Further out, float32 could no longer place a sample to within a pixel.
-    if (std::abs(start) + samples < T(1 << 20))
-      return {bin_start, bin_size, samples, 0, int(before), count};
+    // Further out, T could no longer place a sample to within a pixel.
+    constexpr T kFarthest = sizeof(T) == 4 ? T(0x1p20) : T(0x1p48);
+    if (std::abs(start) + samples < kFarthest)
+      return {bin_start, bin_size, samples, 0, T(before), count};
     return {T(origin), T(step), 1, T(before), 0, count};
   }
 };
