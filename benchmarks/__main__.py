@@ -58,7 +58,7 @@ def measure_row(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = records.command_line("benchmarks", __doc__, seconds=1.0)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    where.add_argument("--device", type=records.device, default="cpu", help="cpu or cuda")
     where.add_argument("--rehearse", action="store_true", help="run the GPU rows, shrunk, on a CPU")
     parser.add_argument(
         "--peers",
@@ -74,8 +74,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="for every library (default: %(default)s)",
     )
     args = parser.parse_args(argv)
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU, and torch sees none; --rehearse runs without")
     torch.set_num_threads(args.threads)
 
     environment, libraries = records.environment(args.device), set(args.peers) - {"none"}

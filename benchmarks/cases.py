@@ -165,7 +165,8 @@ def compare(contest: Contest, libraries: Collection[str], seconds: float) -> Com
     result = contest.ours()
     agreeing = {}
     for name, rival in contest.rivals(libraries).items():
-        measure.wait_until_idle()
+        if contest.device == "cpu":
+            measure.wait_until_idle()
         start = time.perf_counter()
         theirs = rival.call()
         elapsed = time.perf_counter() - start

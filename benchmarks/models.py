@@ -181,7 +181,7 @@ def describe(result: dict[str, Any]) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = records.command_line("benchmarks.models", __doc__, seconds=10)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--device", type=records.device, default="cpu", help="cpu or cuda")
     parser.add_argument(
         "--size", type=records.positive_int, nargs=2, default=(800, 1333), metavar=("H", "W")
     )

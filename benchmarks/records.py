@@ -38,6 +38,14 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def device(text: str) -> str:
+    if text not in ("cpu", "cuda"):
+        raise argparse.ArgumentTypeError(f"expected cpu or cuda, got {text}")
+    if text == "cuda" and not torch.cuda.is_available():
+        raise argparse.ArgumentTypeError("cuda needs a GPU, and torch sees none")
+    return text
+
+
 def command_line(command: str, description: str | None, seconds: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m {command}", description=description)
     parser.add_argument(

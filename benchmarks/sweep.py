@@ -15,8 +15,8 @@ from benchmarks.records import duration, figure
 LEAST_SPEEDUP = 2
 
 
-def _beside_torchvision(drawn: Drawn, seconds: float) -> dict[str, Any]:
-    contest = Contest(drawn.case)
+def _beside_torchvision(drawn: Drawn, device: str, seconds: float) -> dict[str, Any]:
+    contest = Contest(drawn.case, device)
     # Brief timings are noisy, so a bad ratio is measured again, for longer, before it is listed.
     for patience in (1, 5):
         comparison = compare(contest, {"torchvision"}, patience * seconds)
@@ -29,11 +29,13 @@ def _beside_torchvision(drawn: Drawn, seconds: float) -> dict[str, Any]:
     return record
 
 
-def _alone(drawn: Drawn, seconds: float) -> dict[str, Any]:
+def _alone(drawn: Drawn, device: str, seconds: float) -> dict[str, Any]:
     """Work up to the full size, and stop short of it where quadratic time would take minutes."""
     for factor in (1 / 64, 1 / 16, 1 / 4, 1):
         case = drawn.case.scaled(factor)
-        timing = measure.time_call(Contest(case).ours, "cpu", seconds if factor == 1 else 0)
+        timing = measure.time_call(
+            Contest(case, device).ours, device, seconds if factor == 1 else 0
+        )
         if timing["median"] > 0.1:
             break
     return {
@@ -61,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--cases", type=records.positive_int, default=540, help="how many to draw")
     parser.add_argument("--case", type=int, nargs="+", metavar="N", help="run these cases alone")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", type=records.device, default="cpu", help="cpu or cuda")
     parser.add_argument("--top", type=records.positive_int, default=30, help="how many to list")
     args = parser.parse_args(argv)
     cases = [draw(number, args.seed) for number in args.case or range(args.cases)]
@@ -72,7 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for position, drawn in enumerate(cases, 1):
         print(f"\r[{position}/{len(cases)}] case {drawn.number}", end="", file=sys.stderr)
         torch.set_num_threads(drawn.threads)
-        results.append((_alone if drawn.alone else _beside_torchvision)(drawn, args.seconds))
+        results.append(
+            (_alone if drawn.alone else _beside_torchvision)(drawn, args.device, args.seconds)
+        )
     print(file=sys.stderr)
 
     refused = [record for record in results if record["ours"] is None]
@@ -90,11 +95,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         for record in listed:
             print(f"--case {record['number']}: {headline(record)}: {record['case']}")
 
-    environment = records.environment() | {"threads": "by case"}
+    environment = records.environment(args.device) | {"threads": "by case"}
+    hardware = environment["gpu"] or environment["instruction_set"]
     slow = sum(record["speedup"] < LEAST_SPEEDUP for record in ratios)
     median = f", median {figure(ratios[len(ratios) // 2]['speedup'])}×" if ratios else ""
     print(
-        f"\n{environment['instruction_set']}, seed {args.seed}: {slow} of {len(ratios)} ratios"
+        f"\n{hardware}, seed {args.seed}: {slow} of {len(ratios)} ratios"
         f" under {LEAST_SPEEDUP}×{median}; {len(alone)} timed alone; {len(refused)} refused"
     )
     lists = {"refused": refused, "ratios": ratios, "alone": alone}
