@@ -109,9 +109,9 @@ def test_an_empty_aligned_box_pastes_nothing(paste, threshold):
     assert not paste(torch.ones(4, 3, 3), boxes, (8, 8), threshold).any()
 
 
-@pytest.mark.parametrize("side", [4, 28])
-def test_unaligned_agrees_with_torchvision(paste, side):
-    masks, boxes = inputs.uniform(12, side, side), inputs.boxes(12, 40, 50)
+@pytest.mark.parametrize("sides", [(4, 4), (28, 28), (3, 9), (9, 3)])
+def test_unaligned_agrees_with_torchvision(paste, sides):
+    masks, boxes = inputs.uniform(12, *sides), inputs.boxes(12, 40, 50)
     boxes[0] = 7.5  # an empty box still covers a pixel in this convention
     expected = paste_masks_in_image(masks[:, None], boxes, (40, 50))[:, 0]
     assert_near(paste(masks, boxes, (40, 50), None, False), expected)

@@ -23,6 +23,11 @@ pytestmark = pytest.mark.parametrize("op", ["roi_pool", "roi_align"])
 both_layouts = pytest.mark.parametrize("layout", inputs.LAYOUTS)
 
 
+def small_and_large(channels):
+    """With few channels, the CPU pools small RoIs and large ones by different loops."""
+    return [(9, 19), (3, 4), (70, 60)] if channels <= 8 else [(9, 19)]
+
+
 @pytest.fixture
 def pool(device, op):
     return on(device, getattr(torchroi, op))
@@ -44,16 +49,18 @@ def check(pool, op):
 @both_layouts
 @pytest.mark.parametrize("channels", [*range(1, 10), 15, 16, 17, 31, 33, 63, 64, 65, 72, 256, 257])
 def test_every_channel_count(check, layout, channels):
-    maps = inputs.features(2, channels, 9, 19, layout=layout)
-    check(maps, inputs.rois(5, maps, seed=channels), (3, 4))
+    for sides in small_and_large(channels):
+        maps = inputs.features(2, channels, *sides, layout=layout)
+        check(maps, inputs.rois(5, maps, seed=channels), (3, 4))
 
 
 @both_layouts
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("channels", [1, 3, 8, 17, 32, 33, 72])
 def test_every_dtype(check, layout, dtype, channels):
-    maps = inputs.features(2, channels, 9, 19, dtype=dtype, layout=layout)
-    check(maps, inputs.rois(6, maps, 0.3), (3, 2), 0.3)
+    for sides in small_and_large(channels):
+        maps = inputs.features(2, channels, *sides, dtype=dtype, layout=layout)
+        check(maps, inputs.rois(6, maps, 0.3), (3, 2), 0.3)
 
 
 @both_layouts
@@ -77,10 +84,29 @@ def test_every_map_size(check, layout, sides):
 
 
 @both_layouts
-@pytest.mark.parametrize("count", [1, 7, 8, 9, 17, 256, 257])
+@pytest.mark.parametrize("count", [1, 7, 8, 9, 17, 256, 257, 1025])
 def test_every_roi_count(check, layout, count):
     maps = inputs.features(1, 8, 6, 10, layout=layout)
     check(maps, inputs.rois(count, maps), 2)
+
+
+@both_layouts
+@pytest.mark.parametrize("channels", [1, 6])
+@pytest.mark.parametrize(
+    ("sides", "output_size"),
+    [
+        ((3, 700), (2, 2)),
+        ((700, 3), (2, 2)),
+        ((3, 520), (1, 40)),
+        ((254, 255), 1),
+        ((270, 300), 1),
+        ((100, 120), (9, 2)),
+    ],
+)
+def test_long_bins(check, layout, channels, sides, output_size):
+    """Rounding makes ties, so that RoIPool must choose the first of a long bin's maxima."""
+    maps = inputs.features(1, channels, *sides, layout=layout).round().clamp(max=2)
+    check(maps, floats([[0, 0, 0, sides[1], sides[0]], [0, 1, 1, 2, 2]]), output_size)
 
 
 def test_many_images_some_without_boxes(check):
@@ -148,9 +174,9 @@ def test_a_bad_image_index_is_an_error(device, tmp_path, op, index):
 
 
 @both_layouts
-@pytest.mark.parametrize("channels", [2, 17])
-def test_a_non_finite_box_gives_nan_and_no_gradient(pool, check, layout, channels):
-    maps = inputs.features(2, channels, 8, 9, layout=layout)
+@pytest.mark.parametrize("shape", [(2, 8, 9), (2, 150, 160), (17, 8, 9)])
+def test_a_non_finite_box_gives_nan_and_no_gradient(pool, check, layout, shape):
+    maps = inputs.features(2, *shape, layout=layout)
     rois = inputs.rois(15, maps)
     for k in range(12):
         rois[k + 1, 1 + k % 4] = inputs.NON_FINITE[k // 4]

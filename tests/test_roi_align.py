@@ -215,6 +215,17 @@ def test_box_gradients_sum_over_every_channel_and_bin(roi_align, channels, outpu
     )
 
 
+@pytest.mark.parametrize("sampling_ratio", [-1, 3, 150])
+def test_box_gradients_of_long_bins(roi_align, sampling_ratio):
+    maps = inputs.features(1, 5, 4, 700, dtype=torch.float64)
+    assert_same_function(
+        lambda *both: roi_align(*both, (1, 2), 1.0, sampling_ratio),
+        lambda *both: reference.roi_align_by_sampling(*both, (1, 2), 1.0, sampling_ratio),
+        maps,
+        floats([[0, 20.3, 0.4, 680.1, 3.1]]).double(),
+    )
+
+
 def test_moving_a_box_along_a_ramp(roi_align):
     ramp = (3 * torch.arange(10.0) + 50 * torch.arange(10.0)[:, None]).view(1, 1, 10, 10)
     boxes = floats([[4.2, 5.4, 11.3, 13.1]]).requires_grad_()

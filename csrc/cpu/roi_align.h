@@ -2,6 +2,7 @@
 // columns into bins.
 #pragma once
 
+#include "roi_align_direct.h"
 #include "roi_sweep.h"
 #include "roi_taps.h"
 
@@ -198,6 +199,7 @@ class AlignPooler : public TapPlan<T> {
 
 template <class T>
 void roi_align(const RoiAlignProblem& problem, Runtime& runtime) {
+  if (align_directly<T>(problem, runtime)) return;
   const AlignPooler<T> pooler(problem, runtime);
   RoiSweep<T, AlignPooler<T>>(problem, pooler).run(runtime, [&](int threads) {
     const int64_t planes = problem.roi_count * problem.channels;

@@ -1,6 +1,7 @@
 // RoIAlign's gradient for the features: the forward's two passes, transposed.
 #pragma once
 
+#include "roi_align_direct.h"
 #include "roi_bands.h"
 #include "roi_taps.h"
 
@@ -81,6 +82,7 @@ class AlignSpreader : public TapPlan<T> {
 
 template <class T>
 void roi_align_backward(const RoiAlignProblem& problem, Runtime& runtime) {
+  if (spread_directly<T>(problem, runtime)) return;
   const AlignSpreader<T> spreader(problem, runtime);
   RoiBands<T, AlignSpreader<T>>(problem, spreader).run(runtime);
 }

@@ -1,8 +1,7 @@
 // RoIPool forward.
 #pragma once
 
-#include "../geometry/binning.h"
-
+#include "roi_pool_direct.h"
 #include "roi_sweep.h"
 
 namespace torchroi {
@@ -104,9 +103,7 @@ class MaxPooler {
           if (problem_.argmax) problem_.argmax[first + column] = int32_t(best_index);
         }
         visit_storage<T>(problem_.pooled.data, problem_.pooled.dtype, [&](auto* output) {
-          for (int i = 0; i < problem_.bin_columns; i += kLanes<T>) {
-            store<T>(output + first + i, load<T>(results + i), problem_.bin_columns - i);
-          }
+          store_run(output + first, results, problem_.bin_columns);
         });
       }
     }
@@ -194,6 +191,7 @@ class MaxPooler {
 
 template <class T>
 void roi_pool(const RoiPoolProblem& problem, Runtime& runtime) {
+  if (pool_maxima_directly<T>(problem, runtime)) return;
   const MaxPooler<T> pooler(problem, runtime);
   RoiSweep<T, MaxPooler<T>>(problem, pooler).run(runtime, [&](int threads) {
     const int64_t count = problem.roi_count * problem.channels * bin_count(problem);

@@ -96,10 +96,8 @@ class TapPlan {
   static int64_t most_taps(const SampledAxis<T>& axis) {
     const double by_samples = 2.0 * axis.samples * axis.bins;
     if (axis.samples <= 4) return int64_t(by_samples);
-    const double rounding =
-        (std::abs(double(axis.start)) + std::abs(double(axis.bin_size)) * axis.bins) * 1e-6;
     const double by_pixels =
-        axis.reach().size() + (3 + minimum<double>(rounding, axis.pixels)) * axis.bins;
+        axis.reach().size() + (3 + minimum<double>(axis.rounding(), axis.pixels)) * axis.bins;
     return int64_t(minimum(by_samples, by_pixels));
   }
 

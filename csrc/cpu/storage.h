@@ -196,6 +196,12 @@ TORCHROI_INLINE void store(S* target, Vec<T> values, int64_t count = kLanes<T>) 
   }
 }
 
+template <class T, class S>
+void store_run(S* target, const T* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<T>)
+    store<T>(target + i, load<T>(values + i, count - i), count - i);
+}
+
 // An output of this size does not stay in the cache anyway.
 constexpr int64_t kStreamedBytes = 16 << 20;
 

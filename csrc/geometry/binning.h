@@ -24,6 +24,16 @@ struct BinnedAxis {
   TORCHROI_INLINE Span bin(int index) const { return {edge(index, 0), edge(index + 1, bins - 1)}; }
   TORCHROI_INLINE Span reach() const { return {edge(0, 0), edge(bins, 0)}; }
 
+  // These two mean what they do in SampledAxis. Here a step is a pixel, and every weight is 1.
+  TORCHROI_INLINE int most_taps() const { return int(minimum<int64_t>(quotient + 2, pixels)); }
+  template <class Emit>
+  TORCHROI_INLINE bool for_each_tap(int index, const Emit& emit, Span steps) const {
+    const Span covered = bin(index);
+    for (int step = steps.begin; step < minimum(covered.size(), steps.end); ++step)
+      emit(covered.begin + step, 1);
+    return steps.end < covered.size();
+  }
+
   TORCHROI_INLINE int edge(int index, int round_up) const {
     // There are at most 2^16 bins, so this sum fits.
     const uint32_t extra = (uint32_t(index) * remainder + uint32_t(round_up)) / uint32_t(bins);

@@ -44,6 +44,13 @@ TORCHROI_INLINE Roi<T> read_roi(const RoiProblem& problem, int64_t index) {
   return {roi.image, level, false, 0, 0, 0, 0};
 }
 
+// A bin's weight on one row or one column.
+template <class T>
+struct alignas(2 * sizeof(T)) Tap {
+  int index;
+  T weight;
+};
+
 // Holds every pixel that a RoI reads.
 struct Footprint {
   int64_t image;

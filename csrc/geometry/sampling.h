@@ -8,12 +8,6 @@ namespace torchroi {
 namespace {
 
 template <class T>
-struct Tap {
-  int index;
-  T weight;
-};
-
-template <class T>
 struct SampledAxis {
   // With more samples than this in a bin, those off the map are skipped without being visited.
   static constexpr int kMostVisitedSamples = 1024;
@@ -42,44 +36,69 @@ struct SampledAxis {
     stretch = growth * (high_velocity - low_velocity) / T(bins);
   }
 
-  // Holds every tap. The margin covers the rounding of sample positions.
+  // Holds every tap.
   TORCHROI_INLINE Span reach() const {
     const T end = start + T(bins) * bin_size;
-    const T margin = (std::abs(start) + std::abs(end)) * T(1e-6);
-    const T low = clamp(minimum(start, end) - margin, T(0), T(pixels - 1));
-    const T high = clamp(maximum(start, end) + margin, T(0), T(pixels - 1));
+    const T low = clamp(minimum(start, end) - rounding(), T(0), T(pixels - 1));
+    const T high = clamp(maximum(start, end) + rounding(), T(0), T(pixels - 1));
     return {int(low), minimum(int(high) + 2, pixels)};
+  }
+
+  // More than rounding can move two samples apart.
+  TORCHROI_INLINE T rounding() const {
+    return (std::abs(start) + std::abs(start + T(bins) * bin_size)) * T(1e-6);
+  }
+
+  // No bin has more taps.
+  TORCHROI_INLINE int most_taps() const {
+    return int(minimum(minimum(2 * samples, T(pixels)), std::abs(bin_size) + rounding() + 3));
   }
 
   // Calls `emit(pixel, weight)` for each pixel with a weight in the bin, in rising order. Pixels
   // of weight zero are left out, so that an infinity there does not turn into NaN.
+  // A long bin can be taken in `steps`, of at most two taps each. Returns whether any steps remain.
   template <class Emit>
-  TORCHROI_INLINE void for_each_tap(int bin, const Emit& emit) const {
+  TORCHROI_INLINE bool for_each_tap(int bin, const Emit& emit, Span steps = {0, INT32_MAX}) const {
     const Run run = samples_to_visit(bin);
+    const int last = minimum(run.count, steps.end);
     const T share = T(1) / samples;
     int pending = -2;
     T weight = 0, next_weight = 0;
     // One step past the last sample flushes what is pending.
-    for (int visited = 0; visited <= run.count; ++visited) {
-      const bool done = visited == run.count;
-      const T ordinal = T(bin_size < 0 ? run.count - 1 - visited : visited) + (run.first + T(0.5));
-      const T position = run.origin + ordinal * run.length / run.samples;
-      if (!done && !(position >= T(-1) && position <= T(pixels))) continue;
-      const T clamped = clamp(position, T(0), T(pixels - 1));
-      const int pixel = done ? pending + 2 : int(clamped);
+    for (int visited = steps.begin; visited <= last; ++visited) {
+      const bool done = visited == last;
+      const T ordinal = run.ordinal(bin_size < 0 ? run.count - 1 - visited : visited);
+      const T position = run.position(ordinal);
+      if (!done && !counts(position)) continue;
+      const Sample sample = sample_at(position);
+      const int pixel = done ? pending + 2 : sample.pixel;
       for (const int end = minimum(pixel, pending + 2); pending < end; ++pending) {
         if (weight != 0) emit(pending, weight);
         weight = next_weight, next_weight = 0;
       }
       pending = pixel;
       if (!moving) {
-        const T fraction = clamped - T(pixel);
-        weight += (T(1) - fraction) * share, next_weight += fraction * share;
+        weight += (T(1) - sample.fraction) * share, next_weight += sample.fraction * share;
       } else if (position >= 0 && pixel < pixels - 1) {
         const T velocity = drift + (T(bin) + (run.skipped + ordinal) * share) * stretch;
         weight -= velocity * share, next_weight += velocity * share;
       }
     }
+    return last < run.count;
+  }
+
+  // A sample lies `fraction` of the way from `pixel` to the next.
+  struct Sample {
+    int pixel;
+    T fraction;
+  };
+
+  TORCHROI_INLINE bool counts(T position) const {
+    return (position >= T(-1)) & (position <= T(pixels));
+  }
+  TORCHROI_INLINE Sample sample_at(T position) const {
+    const T clamped = clamp(position, T(0), T(pixels - 1));
+    return {int(clamped), clamped - T(int(clamped))};
   }
 
   // The `count` samples from number `first` on, where sample i lies at
@@ -87,6 +106,9 @@ struct SampledAxis {
   struct Run {
     T origin, length, samples, skipped, first;
     int count;
+
+    TORCHROI_INLINE T ordinal(int index) const { return T(index) + (first + T(0.5)); }
+    TORCHROI_INLINE T position(T ordinal) const { return origin + ordinal * length / samples; }
   };
 
   TORCHROI_INLINE Run samples_to_visit(int bin) const {
