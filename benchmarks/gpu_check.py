@@ -29,7 +29,10 @@ def stage_command(stage: str, rehearse: bool, output: Path) -> tuple[list[str], 
         return [python, "setup.py", "build_ext", "--inplace"], variables
     if stage == "test":
         backend = "emulated" if rehearse else "cuda"
-        return [python, "-m", "pytest", "-q", "--backend", backend], {}
+        workers = ["--numprocesses", "auto", "--maxprocesses", "10"]
+        return [python, "-m", "pytest", "-q", "--backend", backend, *workers], {
+            "OMP_NUM_THREADS": "2"
+        }
     if stage == "benchmark":
         where = (
             ["--rehearse", "--seconds", "0.01"]

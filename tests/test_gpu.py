@@ -62,13 +62,9 @@ def test_replays_in_a_graph(device, op, count):
 @pytest.mark.parametrize("op", ["nms", "batched_nms", "soft_nms"])
 def test_variable_length_results_wait_once(device, op):
     given = on(device, op)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchronizing") as waits:
-            op_calls.outputs(op, given)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) == 1
+    with torch.profiler.profile(acc_events=True) as profile:
+        op_calls.outputs(op, given)
+    assert [event.name for event in profile.events()].count("cudaStreamSynchronize") == 1
 
 
 def test_a_million_boxes_match_the_cpu_in_bounded_memory(device):
