@@ -109,6 +109,15 @@ def test_long_bins(check, layout, channels, sides, output_size):
     check(maps, floats([[0, 0, 0, sides[1], sides[0]], [0, 1, 1, 2, 2]]), output_size)
 
 
+@both_layouts
+@pytest.mark.parametrize(("channels", "side"), [(80, 4), (80, 250), (75, 250)])
+def test_maps_too_large_for_the_cache(check, backend, layout, channels, side):
+    only_on(backend, "cpu", "cuda")
+    maps = inputs.features(1, channels, 241, 243, layout=layout)
+    rois = floats([[0, shift, 1, shift + side, side] for shift in range(0, 40, 5)])
+    check(maps, rois, (9, 11))
+
+
 def test_many_images_some_without_boxes(check):
     maps = inputs.features(19, 8, 5, 6)
     check(maps, inputs.rois(12, maps), 2)

@@ -1,5 +1,6 @@
-// Backward pooling. A task owns a band of rows in a block of channels, adds up the RoIs that reach
-// it in a fixed order and writes it once: no atomics, and the same sums with any thread count.
+// Backward pooling. A task owns a band of rows in some blocks of channels, adds up the RoIs that
+// reach it in a fixed order and writes it once: no atomics, and the same sums with any thread
+// count.
 #pragma once
 
 #include "roi_cover.h"
@@ -27,18 +28,18 @@ class RoiBands {
     for (int64_t roi = 0; roi < problem_.roi_count; ++roi) cycles += spreader_.cycles(roi);
     for (int level = 0; level < problem_.level_count; ++level) cycles += 2.0 * pixels(level);
     const int threads = threads_for(runtime, cycles * vectors_for<T>(problem_.channels));
-    const int64_t blocks = ceil_div(problem_.channels, kBlockChannels<T>);
+    const int64_t taken = channels_in_task(), blocks = ceil_div(problem_.channels, taken);
     plan(threads == 1 ? 1 : ceil_div(4 * threads, blocks * problem_.images));
     for (int level = 0; level < problem_.level_count; ++level) {
       fault_in(runtime, threads, problem_.levels[level].data, bytes(level));
     }
-    run_tasks_with<State>(
-        runtime, threads, strips_.size() * blocks, [&](int64_t task, State& state) {
-          const int64_t first = task % blocks * kBlockChannels<T>;
-          run_band(strips_[task / blocks],
-                   {first, minimum<int64_t>(kBlockChannels<T>, problem_.channels - first)}, state);
-          finish_streaming();
-        });
+    run_tasks_with<State>(runtime, threads, strips_.size() * blocks,
+                          [&](int64_t task, State& state) {
+                            const int64_t first = task % blocks * taken;
+                            run_band(strips_[task / blocks],
+                                     {first, minimum(taken, problem_.channels - first)}, state);
+                            finish_streaming();
+                          });
   }
 
  private:
@@ -65,6 +66,13 @@ class RoiBands {
 
   int64_t bytes(int level) const {
     return pixels(level) * problem_.channels * element_bytes(problem_.levels[level].dtype);
+  }
+
+  // Streaming one short piece of each pixel is slow, so large channels-last maps take several.
+  int64_t channels_in_task() const {
+    constexpr int kBlocksInRun = std::min(4, 256 / int(kBlockVectors * kVectorBytes));
+    const bool in_pieces = problem_.levels[0].channel_stride == 1 && bytes(0) >= kStreamedBytes;
+    return kBlockChannels<T> * (in_pieces ? kBlocksInRun : 1);
   }
 
   void plan(int64_t least_bands) {
@@ -111,34 +119,50 @@ class RoiBands {
       cover.find(spreader_, &rois_[strip.begin], strip.end - strip.begin, strip.rows, map.width,
                  state.steps);
     }
-    const int vectors = vectors_for<T>(channels.count);
-    const Band<T> band{state.sums.reserve(band_pixels * vectors), strip.rows, map.width};
-    const auto sums_of = [&](const auto& run) {
-      return band.sums +
-             (int64_t(run.row - band.rows.begin) * map.width + run.columns.begin) * vectors;
+    const int all_vectors = vectors_for<T>(channels.count);
+    Vec<T>* const all_sums = state.sums.reserve(band_pixels * all_vectors);
+    const auto for_each_block = [&](const auto& visit) {
+      for (int64_t done = 0; done < channels.count; done += kBlockChannels<T>) {
+        const Channels block{channels.first + done,
+                             minimum<int64_t>(kBlockChannels<T>, channels.count - done)};
+        visit(block, all_sums + done / kLanes<T> * band_pixels, vectors_for<T>(block.count));
+      }
     };
     // A mostly untouched band is cleared where it lies, and only its touched runs are transposed.
     // That writes those twice, which matters less the fewer lanes hold a channel.
     const bool sparse =
-        cover.pixels * (1 + 7.0 * channels.count / (vectors * kLanes<T>)) < band_pixels;
-    if (sparse) {
+        cover.pixels * (1 + 7.0 * channels.count / (all_vectors * kLanes<T>)) < band_pixels;
+    const auto for_each_run = [&](const auto& visit) {
+      if (!sparse) return visit(0, band_pixels);
       for (const auto& run : cover.runs)
-        memset(sums_of(run), 0, int64_t(run.columns.size()) * vectors * kVectorBytes);
-    } else {
-      state.sums.zeros(band_pixels * vectors);
-    }
-    visit_block_width<T>(channels, [&](auto width) {
-      for (int64_t i = strip.begin; i < strip.end; ++i) {
-        spreader_.template spread<decltype(width)::value>(
-            rois_[i], rois_[minimum(i + 1, strip.end - 1)], channels, band, state.spreader);
+        visit(int64_t(run.row - strip.rows.begin) * map.width + run.columns.begin,
+              run.columns.size());
+    };
+    for_each_block([&](Channels block, Vec<T>* sums, int vectors) {
+      for_each_run([&](int64_t pixel, int64_t count) {
+        memset(sums + pixel * vectors, 0, count * vectors * kVectorBytes);
+      });
+      visit_block_width<T>(block, [&](auto width) {
+        for (int64_t i = strip.begin; i < strip.end; ++i) {
+          spreader_.template spread<decltype(width)::value>(
+              rois_[i], rois_[minimum(i + 1, strip.end - 1)], block, {sums, strip.rows, map.width},
+              state.spreader);
+        }
+      });
+    });
+    if (sparse) fill_zeros(whole);
+    // Blocks take turns, so that the pieces of a pixel reach memory together.
+    const int64_t turn = all_vectors > kBlockVectors && map.channel_stride == 1 ? 8 : band_pixels;
+    for_each_run([&](int64_t pixel, int64_t count) {
+      for (const int64_t end = pixel + count; pixel < end; pixel += turn) {
+        for_each_block([&](Channels block, const Vec<T>* sums, int vectors) {
+          Matrix target = map_matrix(map, strip.image, block, strip.rows.begin, int(pixel),
+                                     minimum(turn, end - pixel));
+          target.streamed = whole.streamed && !sparse;
+          store_columns<T>(sums + pixel * vectors, target);
+        });
       }
     });
-    if (!sparse) return store_columns<T>(band.sums, whole);
-    fill_zeros(whole);
-    for (const auto& run : cover.runs) {
-      store_columns<T>(sums_of(run), map_matrix(map, strip.image, channels, run.row,
-                                                run.columns.begin, run.columns.size()));
-    }
   }
 
   const RoiProblem& problem_;
