@@ -58,7 +58,7 @@ class Build(cpp_extension.BuildExtension):
         self.force = True
         self.build_temp = f"build/objects-torch{torch.__version__}"
         super().run()
-        record = {"torch": TORCH_MINOR, "torch_cuda": torch.version.cuda, "cuda": WITH_CUDA}
+        record = {"torch": TORCH_MINOR, "torch_cuda": torch.version.cuda}
         library = Path(self.get_ext_fullpath("torchroi._C"))
         library.with_name("_build.json").write_text(json.dumps(record))
 
