@@ -47,6 +47,22 @@ def _variants() -> list[Case]:
             for dtype, channels in ((torch.float32, 72), (torch.float16, 72), (torch.float64, 3))
         ),
         *(small.scaled(30) for small in SMALL_CASES.values()),
+        # Long bins, many bins, and more RoIs than a backward block scans at once.
+        *(
+            SMALL_CASES[op].changed(**settings)
+            for op in ("roi_align", "roi_pool")
+            for settings in (
+                {
+                    "count": 2,
+                    "map_size": (300, 310),
+                    "stride": 1,
+                    "sides": (280, 300),
+                    "output": (1, 1),
+                },
+                {"count": 3, "output": (40, 35)},
+                {"count": 1100},
+            )
+        ),
         SMALL_CASES["batched_nms"].changed(count=9000),
         SMALL_CASES["paste_masks"].changed(threshold=None),
     ]

@@ -102,6 +102,14 @@ def test_bins_of_many_pixels(roi_align, channels, layout, sampling_ratio):
     check(roi_align, maps, rois, (1, 2), 1.0, sampling_ratio)
 
 
+@both_alignments
+@pytest.mark.parametrize("sampling_ratio", [-1, 40])
+def test_gradients_of_bins_that_span_several_tiles(roi_align, aligned, sampling_ratio):
+    maps = inputs.features(1, 2, 40, 150)
+    rois = floats([[0, -2.5, -1.5, 152, 41], [0, 140.25, 38, 0.5, 1], [0, 31, 7, 97, 9]])
+    check(roi_align, maps, rois, (1, 2), 1.0, sampling_ratio, aligned)
+
+
 def test_positions_far_from_the_origin_round_as_in_torchvision(roi_align):
     maps = inputs.features(1, 1, 2, 5000)
     rois = floats([[0, 4901.37, 0.1, 4990.11, 1.7], [0, 3000.77, 0.3, 3011.9, 1.2]])

@@ -81,9 +81,10 @@ struct AlignRule {
   template <class Emit>
   static TORCHROI_DEVICE void for_each_weight(Axis axis, int bin, Span pixels, const Emit& emit) {
     axis.moving = false;  // It never is going backward; saying so frees registers.
-    axis.for_each_tap(bin, [&](int pixel, T weight) {
+    const auto emit_inside = [&](int pixel, T weight) {
       if (pixels.contains(pixel)) emit(pixel, weight);
-    });
+    };
+    axis.for_each_tap(bin, emit_inside, axis.steps_over(bin, pixels));
   }
 };
 

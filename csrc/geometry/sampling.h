@@ -67,7 +67,7 @@ struct SampledAxis {
     // One step past the last sample flushes what is pending.
     for (int visited = steps.begin; visited <= last; ++visited) {
       const bool done = visited == last;
-      const T ordinal = run.ordinal(bin_size < 0 ? run.count - 1 - visited : visited);
+      const T ordinal = ordinal_at(visited, run);
       const T position = run.position(ordinal);
       if (!done && !counts(position)) continue;
       const Sample sample = sample_at(position);
@@ -85,6 +85,23 @@ struct SampledAxis {
       }
     }
     return last < run.count;
+  }
+
+  // Steps that hold all of a bin's taps on `some` pixels.
+  TORCHROI_INLINE Span steps_over(int bin, Span some) const {
+    constexpr int kFewSamples = 32;
+    if (samples <= kFewSamples) return {0, INT32_MAX};
+    const Run run = samples_to_visit(bin);
+    const auto steps_before = [&](int pixel) {
+      Span open{0, run.count};
+      while (!open.empty()) {
+        const int middle = open.begin + open.size() / 2;
+        const bool before = run.position(ordinal_at(middle, run)) < T(pixel);
+        open = before ? Span{middle + 1, open.end} : Span{open.begin, middle};
+      }
+      return open.begin;
+    };
+    return {steps_before(some.begin - 1), steps_before(some.end + 2)};
   }
 
   // A sample lies `fraction` of the way from `pixel` to the next.
@@ -110,6 +127,11 @@ struct SampledAxis {
     TORCHROI_INLINE T ordinal(int index) const { return T(index) + (first + T(0.5)); }
     TORCHROI_INLINE T position(T ordinal) const { return origin + ordinal * length / samples; }
   };
+
+  // Steps go the way that positions rise.
+  TORCHROI_INLINE T ordinal_at(int step, const Run& run) const {
+    return run.ordinal(bin_size < 0 ? run.count - 1 - step : step);
+  }
 
   TORCHROI_INLINE Run samples_to_visit(int bin) const {
     const T bin_start = start + T(bin) * bin_size;
