@@ -209,7 +209,11 @@ void iou_backward(const IouBackwardProblem& backward, Runtime& runtime) {
   if (problem.rows == 1 && problem.columns == 1) {
     return launch(IouPairs<T, true>{backward}, ceil_div(problem.batch, kIouThreads));
   }
-  const IouTiling tiling(problem, IouBackward<T>::kRows, kIouThreads);
+  // Shorter tiles need more partial sums, so they are only for filling the device.
+  constexpr int kEnoughBlocks = 1024, kFewestRows = 4;
+  IouTiling tiling(problem, IouBackward<T>::kRows, kIouThreads);
+  while (problem.batch * tiling.down * tiling.across < kEnoughBlocks && tiling.rows > kFewestRows)
+    tiling = IouTiling(problem, tiling.rows / 2, kIouThreads);
   const SumGradientParts<T> rows(backward.grad1, problem.batch * problem.rows, tiling.across,
                                  runtime);
   const SumGradientParts<T> columns(backward.grad2, problem.batch * problem.columns, tiling.down,

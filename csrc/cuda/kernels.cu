@@ -6,7 +6,9 @@
 #include "nms.cuh"
 #include "paste.cuh"
 #include "roi_align.cuh"
+#include "roi_align_backward.cuh"
 #include "roi_pool.cuh"
+#include "roi_pool_backward.cuh"
 #include "soft_nms.cuh"
 
 const torchroi::Backend& torchroi::cuda_backend() {

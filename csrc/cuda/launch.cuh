@@ -35,6 +35,15 @@ template <class Kernel>
 constexpr int kResidentBlocksOf<Kernel, std::void_t<decltype(Kernel::kResidentBlocks)>> =
     Kernel::kResidentBlocks;
 
+// Limits are tuned for sm_90. On other targets the same code needs more registers.
+constexpr int resident_blocks([[maybe_unused]] int tuned, [[maybe_unused]] int elsewhere) {
+#if __CUDA_ARCH__ == 900
+  return tuned;
+#else
+  return elsewhere;
+#endif
+}
+
 // A kernel is a struct of arguments with kThreads, a type Shared, and operator()(block, shared).
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocksOf<Kernel>)
@@ -74,6 +83,21 @@ TORCHROI_DEVICE int warp_index() {
 TORCHROI_DEVICE unsigned lanes_below() {
   return (1u << lane_index()) - 1;
 }
+
+// Division as one multiplication, for a dividend whose product with the divisor is under 2^31.
+struct Divisor {
+  int value;
+  unsigned inverse;
+
+  static TORCHROI_DEVICE Divisor of(int value) { return {value, (1u << 31) / value + 1}; }
+
+  // Replaces `number` by the quotient, and returns the remainder.
+  TORCHROI_DEVICE int divide(int& number) const {
+    const int dividend = number;
+    number = int(__umulhi(2 * dividend, inverse));
+    return dividend - number * value;
+  }
+};
 
 // Both give every lane the result.
 template <class T>

@@ -2,6 +2,7 @@
 // chunk against itself and against the boxes kept so far, and another settles it. Memory is O(N).
 #pragma once
 
+#include "box_list.cuh"
 #include "ranking.cuh"
 
 namespace torchroi {
@@ -43,7 +44,8 @@ struct FindOverlaps {
     int64_t group;
   };
   struct Shared {
-    Member others[kThreads];
+    BoxList<T, kThreads> boxes;
+    int64_t groups[kThreads];
   };
   Chunk chunk;
   int kept_shares, kept_tile;
@@ -58,8 +60,21 @@ struct FindOverlaps {
             chunk.problem.groups ? chunk.problem.groups[index] : 0};
   }
 
-  TORCHROI_DEVICE bool overlap(const Member& a, const Member& b) const {
-    return a.group == b.group && iou_or_zero(a.box, b.box) > T(chunk.problem.iou_threshold);
+  TORCHROI_DEVICE void list(const Member& other, Shared& shared) const {
+    shared.boxes.set(thread_index(), other.box), shared.groups[thread_index()] = other.group;
+  }
+
+  // Which of the 32 listed boxes from `first` on, and before `end`, would suppress `own`.
+  TORCHROI_DEVICE unsigned suppressors(const Member& own, int first, int end,
+                                       const Shared& shared) const {
+    unsigned found = 0;
+    for (unsigned near = shared.boxes.meeting(own.box, first, end); near; near &= near - 1) {
+      const int bit = __ffs(near) - 1;
+      if (shared.groups[first + bit] != own.group) continue;
+      if (iou_or_zero(shared.boxes[first + bit], own.box) > T(chunk.problem.iou_threshold))
+        found |= 1u << bit;
+    }
+    return found;
   }
 
   TORCHROI_DEVICE void operator()(int64_t block, Shared& shared) const {
@@ -74,13 +89,11 @@ struct FindOverlaps {
     if (share < words()) {
       const int other = share * kWarp + thread_index();
       if (thread_index() < kWarp && other < chunk.size)
-        shared.others[thread_index()] = member(image, chunk.number(image, other));
+        list(member(image, chunk.number(image, other)), shared);
       __syncthreads();
       if (candidate >= chunk.size) return;
-      unsigned bits = 0;
-      for (int i = 0; i < minimum(int(kWarp), candidate - share * kWarp); ++i)
-        bits |= unsigned(overlap(shared.others[i], own)) << i;
-      chunk.overlaps[image].earlier[share][candidate] = bits;
+      chunk.overlaps[image].earlier[share][candidate] =
+          suppressors(own, 0, candidate - share * kWarp, shared);
       return;
     }
     const int64_t* keep = chunk.problem.keep + image * chunk.problem.max_output;
@@ -88,10 +101,9 @@ struct FindOverlaps {
     for (int64_t first = int64_t(share - words()) * kept_tile; first < kept;
          first += int64_t(kept_shares) * kept_tile) {
       const int count = int(minimum<int64_t>(kept_tile, kept - first));
-      if (thread_index() < count)
-        shared.others[thread_index()] = member(image, keep[first + thread_index()]);
+      if (thread_index() < count) list(member(image, keep[first + thread_index()]), shared);
       __syncthreads();
-      for (int i = 0; i < count; ++i) hit |= overlap(shared.others[i], own);
+      for (int i = 0; i < count; i += kWarp) hit |= suppressors(own, i, count, shared) != 0;
       __syncthreads();
     }
     // Blocks that race here all store the same value.

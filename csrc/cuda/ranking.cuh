@@ -15,7 +15,7 @@ using RankKey = decltype(rank_key(Score()));
 // rest.
 template <class Score>
 struct RankByCounting {
-  static constexpr int kThreads = 256, kWarps = kThreads / kWarp, kTile = 1024;
+  static constexpr int kThreads = 512, kWarps = kThreads / kWarp, kTile = 4096;
   struct Shared {
     RankKey<Score> keys[kTile];
     int ahead[kWarps][kWarp];
@@ -31,12 +31,17 @@ struct RankByCounting {
     int ahead = 0;
     for (int first = 0; first < count; first += kTile) {
       const int size = minimum(int(kTile), count - first);
+#pragma unroll 4
       for (int i = thread_index(); i < size; i += kThreads)
         shared.keys[i] = rank_key(scores[start + first + i]);
       __syncthreads();
-      for (int i = warp_index(); i < size; i += kWarps) {
-        ahead += first + i < number ? shared.keys[i] <= key : shared.keys[i] < key;
-      }
+      // Earlier boxes are ahead with an equal key too.
+      const int earlier = clamp(number - first, 0, size);
+      int i = warp_index();
+#pragma unroll 8
+      for (; i < earlier; i += kWarps) ahead += shared.keys[i] <= key;
+#pragma unroll 8
+      for (; i < size; i += kWarps) ahead += shared.keys[i] < key;
       __syncthreads();
     }
     shared.ahead[warp_index()][lane_index()] = ahead;

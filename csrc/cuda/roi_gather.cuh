@@ -1,22 +1,82 @@
 // Backward pooling by gathering. A block owns a tile of pixels in a slab of channels, finds the
 // RoIs that reach it, adds them up in index order and writes each pixel once: no zero fill, no
-// float atomics, and the same bits on every run.
+// float atomics, and the same bits on every run. Each warp has one row of the tile.
 #pragma once
 
-#include "roi_tiles.cuh"
+#include "roi_taps.cuh"
 
 namespace torchroi {
 namespace {
 
-constexpr int kGatherThreads = 256;
+// A tile is kWarp pixels wide. Its other sizes are what shared memory allows.
+template <class T>
+constexpr int kGatherRows = 32 / sizeof(T);
+template <class T>
+constexpr int kSlab = 128 / sizeof(T);
 
-template <class T, class Rule>
+struct GatherTile {
+  int level, image, channels, share;
+  int64_t first_channel;
+  Span rows, columns;
+};
+
+// A square of one RoI's bins. Half of a warp takes its rows, and half its columns.
+struct BinWindow {
+  static constexpr int kSide = kWarp / 2;
+  int roi, first_row, first_column;
+};
+
+// A pooled tensor from a window's first bin and a slab's first channel on. This is kept in shared
+// memory, or the compiler would hold each lane's offsets for each storage type in registers.
+struct WindowSlab {
+  void* data;
+  DType dtype;
+  int64_t channel_stride, row_stride, column_stride;
+
+  static TORCHROI_DEVICE WindowSlab of(const RoiProblem& problem, const Pooled& pooled,
+                                       const GatherTile& tile, const BinWindow& window) {
+    const int64_t row_stride = problem.bin_columns * pooled.bin_stride;
+    const int64_t offset = window.roi * pooled.roi_stride +
+                           tile.first_channel * pooled.channel_stride +
+                           window.first_row * row_stride + window.first_column * pooled.bin_stride;
+    return {advance(pooled.data, pooled.dtype, offset), pooled.dtype, pooled.channel_stride,
+            row_stride, pooled.bin_stride};
+  }
+};
+
+// A warp reads gradients this many bins of a row at a time, each lane a few channels of one.
+constexpr int kStagedBins = 8;
+template <class T>
+constexpr int kStagedChannels = kSlab<T> * kStagedBins / kWarp;
+
+// One row of a tile, by pixel and channel. The padding lets lanes run along either.
+template <class T>
+using RowSums = T[kWarp][kSlab<T> + 1];
+
+// Channels from `count` on read as zero.
+template <int Count, class S>
+TORCHROI_DEVICE void load_channels(const S* source, int64_t stride, int count, S (&values)[Count]) {
+  if (count >= Count) {
+#pragma unroll
+    for (int c = 0; c < Count; ++c, source += stride) values[c] = *source;
+  } else {
+#pragma unroll
+    for (int c = 0; c < Count; ++c, source += stride) values[c] = c < count ? *source : S{};
+  }
+}
+
+struct alignas(16) Reach {
+  Span rows, columns;
+};
+
+template <class T, class Problem, class Axis>
 struct FindFootprints {
-  static constexpr int kThreads = kGatherThreads;
+  static constexpr int kThreads = 2 * kWarp;
   using Shared = NoSharedMemory;
-  typename Rule::Problem problem;
-  Footprint* footprints;
-  typename Rule::Axis* axes;  // [roi_count, 2], y first
+  Problem problem;
+  int* maps;  // image * kMaxLevels + level
+  Reach* reaches;
+  Axis* axes;  // [roi_count, 2], y first
   // The images of each warp's RoIs. RoIs usually come image by image, so most scans can be skipped.
   Span* images;
 
@@ -25,235 +85,240 @@ struct FindFootprints {
     const auto placed = place_roi<T>(problem, minimum(roi, problem.roi_count - 1));
     const Footprint footprint = placed.footprint();
     assert_names_image(footprint.image);
-    if (roi < problem.roi_count)
-      footprints[roi] = footprint, axes[2 * roi] = placed.y, axes[2 * roi + 1] = placed.x;
-    const Span span{-warp_max(-int(footprint.image)), warp_max(int(footprint.image)) + 1};
+    const int image = int(footprint.image);
+    const Span span{-warp_max(-image), warp_max(image) + 1};
+    if (roi >= problem.roi_count) return;
+    maps[roi] = image * kMaxLevels + footprint.level;
+    reaches[roi] = {footprint.rows, footprint.columns};
+    axes[2 * roi] = placed.y, axes[2 * roi + 1] = placed.x;
     if (lane_index() == 0) images[roi / kWarp] = span;
   }
 };
 
-// `Rule` provides Problem, Axis, kIndexed (whether `problem.argmax` picks each bin's pixel), and:
-//   for_each_weight(axis, bin, pixels, emit)          a bin's weights on some pixels of one axis
-template <class T, class Rule>
-struct GatherTiles {
-  static constexpr int kThreads = kGatherThreads, kWarps = kThreads / kWarp;
-  static constexpr int kRows = kWarps, kColumns = kWarp, kPacks = 4, kSlab = kPacks * kPack;
-  static constexpr int kBins = kWarp / 2, kStagedBins = kWarp / kPacks;
-  static constexpr int kBatch = sizeof(T) == 4 ? kWarps : kWarps / 2;  // as shared memory allows
-  static constexpr int kResidentBlocks = sizeof(T) == 4 ? kMostResidentBlocks : 1;
-  // One RoI's weights on the tile, for 16 by 16 of its bins. Only those marked in `bins` are set.
-  struct Weights {
-    T rows[kBins][kRows], columns[kBins][kColumns + 1];
-    unsigned bins[kColumns];  // the low half for the tile's row i, the high half for its column i
-  };
-  struct Tile {
-    int level, image, channels;
-    int64_t first_channel;
-    Span rows, columns;
+template <class T>
+struct AddShares {
+  static constexpr int kThreads = 256;
+  using Shared = NoSharedMemory;
+  const T* shares;
+  int share_count;
+  int64_t size;
+  void* gradient;
+  DType dtype;
 
-    // This thread's pixel.
-    TORCHROI_DEVICE int y() const { return rows.begin + warp_index(); }
-    TORCHROI_DEVICE int x() const { return columns.begin + lane_index(); }
-  };
+  TORCHROI_DEVICE void operator()(int64_t block, Shared&) const {
+    const int64_t index = block * kThreads + thread_index();
+    if (index >= size) return;
+    T sum = 0;
+#pragma unroll 8
+    for (int share = 0; share < share_count; ++share) sum += shares[share * size + index];
+    visit_storage<T>(gradient, dtype, [&](auto* data) { store(data + index, sum); });
+  }
+};
+
+// An `Adder` is one thread's part of a tile's sums. It has Problem, Axis, kResidentBlocks, a Shared
+// with RowSums `sums[kGatherRows<T>]`, and:
+//   Adder(shared)
+//   weigh(problem, tile, window, axis, shared)    one warp prepares a window for all
+//   add(tile, warp, shared)                       each warp adds the window that `warp` prepared
+//   finish(shared)                                leaves the result in `sums`
+template <class T, class Adder>
+struct GatherTiles {
+  using Problem = typename Adder::Problem;
+  using Find = FindFootprints<T, Problem, typename Adder::Axis>;
+  static constexpr int kWarps = kGatherRows<T>, kThreads = kWarps * kWarp;
+  static constexpr int kResidentBlocks = Adder::kResidentBlocks;
+  static constexpr int kScansInWarp = kWarp / kWarps, kScanned = kScansInWarp * kThreads;
   struct Shared {
-    Tile tile;  // here to leave registers for the sums
-    Weights weights[kBatch];
-    // For each warp, the slab in a few neighbouring bins.
-    Pack<T> grads[kWarps][kPacks][kStagedBins];
-    Pack<int32_t> argmax[Rule::kIndexed ? kWarps : 1][kPacks][kStagedBins];
-    int found[kThreads];
-    unsigned ballots[kWarps];
+    // The tile and the batch are here to leave registers for the sums.
+    GatherTile tile;
+    int64_t batch;
+    int counts[kWarps], found_count;
+    bool prepared[kWarps], more;
+    uint16_t found[kScanned];
+    typename Adder::Shared adder;
   };
-  typename Rule::Problem problem;
-  const Footprint* footprints;
-  const typename Rule::Axis* axes;
-  const Span* images;
+  Find find;
   int64_t slabs;
+  int windows_across, windows;
+  // Tiles too few to fill the device are each shared among blocks, whose sums are added in order.
+  int share_count;
+  T* shares[kMaxLevels];
 
   static TORCHROI_INLINE int64_t tiles_on(const FeatureMap& map) {
-    return ceil_div(map.height, kRows) * ceil_div(map.width, kColumns);
+    return ceil_div(map.height, kGatherRows<T>) * ceil_div(map.width, kWarp);
+  }
+  static TORCHROI_INLINE int64_t size_of(const Problem& problem, const FeatureMap& map) {
+    return problem.images * problem.channels * map.height * map.width;
   }
 
-  static void run(const typename Rule::Problem& problem, Runtime& runtime) {
-    const int64_t scans = ceil_div(problem.roi_count, kThreads),
-                  slabs = ceil_div(problem.channels, kSlab);
-    const FindFootprints<T, Rule> find{problem, runtime.allocate<Footprint>(problem.roi_count),
-                                       runtime.allocate<typename Rule::Axis>(2 * problem.roi_count),
-                                       runtime.allocate<Span>(scans * kWarps)};
-    launch(find, scans);
-    int64_t tiles = 0;
+  static void run(const Problem& problem, Runtime& runtime) {
+    constexpr int64_t kEnoughBlocks = 1024, kMostShares = 256;
+    const int64_t count = problem.roi_count;
+    GatherTiles kernel{};
+    kernel.find = {problem, runtime.allocate<int>(count), runtime.allocate<Reach>(count),
+                   runtime.allocate<typename Adder::Axis>(2 * count),
+                   runtime.allocate<Span>(ceil_div(count, kWarp))};
+    launch(kernel.find, ceil_div(count, Find::kThreads));
+    kernel.slabs = ceil_div(problem.channels, kSlab<T>);
+    kernel.windows_across = int(ceil_div(problem.bin_columns, BinWindow::kSide));
+    kernel.windows = kernel.windows_across * int(ceil_div(problem.bin_rows, BinWindow::kSide));
+    int64_t blocks = 0;
     for (int level = 0; level < problem.level_count; ++level)
-      tiles += tiles_on(problem.levels[level]);
-    launch(GatherTiles{problem, find.footprints, find.axes, find.images, slabs},
-           tiles * problem.images * slabs);
+      blocks += tiles_on(problem.levels[level]) * problem.images * kernel.slabs;
+    const int64_t batches = count * kernel.windows / (problem.images * kWarps);
+    const int shares =
+        int(clamp<int64_t>(minimum(kEnoughBlocks / blocks, batches), 1, kMostShares));
+    kernel.share_count = shares;
+    for (int level = 0; shares > 1 && level < problem.level_count; ++level)
+      kernel.shares[level] = runtime.allocate<T>(shares * size_of(problem, problem.levels[level]));
+    launch(kernel, blocks * shares);
+    for (int level = 0; shares > 1 && level < problem.level_count; ++level) {
+      const FeatureMap& map = problem.levels[level];
+      const AddShares<T> add{kernel.shares[level], shares, size_of(problem, map), map.data,
+                             map.dtype};
+      launch(add, ceil_div(add.size, add.kThreads));
+    }
   }
 
   // The last levels go first: they are usually the coarse ones, whose tiles have the most RoIs.
-  TORCHROI_DEVICE Tile locate(int64_t block) const {
-    Tile tile;
-    tile.first_channel = block % slabs * kSlab;
-    tile.channels = int(minimum<int64_t>(kSlab, problem.channels - tile.first_channel));
-    tile.image = int(block / slabs % problem.images);
-    int64_t index = block / slabs / problem.images;
-    for (tile.level = problem.level_count - 1; index >= tiles_on(problem.levels[tile.level]);
+  TORCHROI_DEVICE GatherTile locate(int64_t block) const {
+    const Problem& problem = find.problem;
+    const auto take = [&](int64_t count) {
+      const int64_t index = block % count;
+      block /= count;
+      return index;
+    };
+    GatherTile tile;
+    tile.first_channel = take(slabs) * kSlab<T>;
+    tile.channels = int(minimum<int64_t>(kSlab<T>, problem.channels - tile.first_channel));
+    tile.share = int(take(share_count)), tile.image = int(take(problem.images));
+    for (tile.level = problem.level_count - 1; block >= tiles_on(problem.levels[tile.level]);
          --tile.level) {
-      index -= tiles_on(problem.levels[tile.level]);
+      block -= tiles_on(problem.levels[tile.level]);
     }
     const FeatureMap& map = problem.levels[tile.level];
-    const int64_t across = ceil_div(map.width, kColumns);
-    const int top = int(index / across) * kRows, left = int(index % across) * kColumns;
-    tile.rows = {top, minimum(top + kRows, map.height)};
-    tile.columns = {left, minimum(left + kColumns, map.width)};
+    const int left = int(take(ceil_div(map.width, kWarp))) * kWarp,
+              top = int(block) * kGatherRows<T>;
+    tile.rows = {top, minimum(top + kGatherRows<T>, map.height)};
+    tile.columns = {left, minimum(left + kWarp, map.width)};
     return tile;
   }
 
   TORCHROI_DEVICE void operator()(int64_t block, Shared& shared) const {
+    const Problem& problem = find.problem;
+    const GatherTile& tile = shared.tile;
     if (thread_index() == 0) shared.tile = locate(block);
+    Adder adder(shared.adder);
     __syncthreads();
-    const Tile& tile = shared.tile;
-    T sums[kPacks][kPack] = {};
-    for (int first = 0; first < problem.roi_count; first += kThreads) {
-      // Every warp reaches the same answer here.
-      if (!__any_sync(kAllLanes,
-                      images[first / kWarp + lane_index() % kWarps].contains(tile.image)))
-        continue;
-      const int found = find_rois(tile, first, shared);
-      for (int batch = 0; batch < found; batch += kBatch) {
-        add_batch(tile, shared.found + batch, minimum(int(kBatch), found - batch), shared, sums);
+    for (int first = 0; first < problem.roi_count; first += kScanned) {
+      if (!find_rois(first, shared)) continue;
+      // Each warp prepares one window, and then every warp adds them all to its row.
+      for (;;) {
+        prepare(first, shared);
+        __syncthreads();
+        if (thread_index() == 0) ++shared.batch;
+#pragma unroll 1
+        for (int warp = 0; warp < kWarps && shared.prepared[warp]; ++warp)
+          adder.add(tile, warp, shared.adder);
+        const bool more = shared.more;
+        __syncthreads();
+        if (!more) break;
       }
     }
-    if (tile.y() >= tile.rows.end || tile.x() >= tile.columns.end) return;
+    adder.finish(shared.adder);
+    __syncwarp();
     const FeatureMap& map = problem.levels[tile.level];
-    const bool whole = has_whole_packs(map, problem.channels);
-    visit_storage<T>(map.data, map.dtype, [&](auto* data) {
-      data += tile.image * map.image_stride + tile.first_channel * map.channel_stride +
-              tile.y() * map.row_stride + tile.x() * map.column_stride;
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        const int left = tile.channels - pack * kPack;
-        if (left > 0)
-          store_pack(data + pack * kPack * map.channel_stride, {map.channel_stride, left, whole},
-                     sums[pack]);
-      }
-    });
+    if (tile.rows.begin + warp_index() >= tile.rows.end) return;
+    const RowSums<T>& sums = shared.adder.sums[warp_index()];
+    if (share_count > 1)
+      return write_row(tile, map, sums, shares[tile.level] + tile.share * size_of(problem, map));
+    visit_storage<T>(map.data, map.dtype, [&](auto* data) { write_row(tile, map, sums, data); });
   }
 
-  // Lists, in order, those of the next kThreads RoIs that reach the tile.
-  TORCHROI_DEVICE int find_rois(const Tile& tile, int first, Shared& shared) const {
-    const int roi = first + thread_index();
-    bool reaches = false;
-    if (roi < problem.roi_count) {
-      const Footprint footprint = footprints[roi];
-      reaches = footprint.image == tile.image && footprint.level == tile.level &&
-                footprint.rows.overlaps(tile.rows) && footprint.columns.overlaps(tile.columns);
+  // Lists, in order, those of the next kScanned RoIs that reach the tile. Says if there are any.
+  TORCHROI_DEVICE bool find_rois(int first, Shared& shared) const {
+    const GatherTile& tile = shared.tile;
+    const int left = int(minimum<int64_t>(kScanned, find.problem.roi_count - first));
+    // Every warp reaches the same answer here.
+    const unsigned scans = __ballot_sync(
+        kAllLanes, lane_index() * kWarp < left &&
+                       find.images[first / kWarp + lane_index()].contains(tile.image));
+    if (scans == 0) return false;
+    unsigned ballots[kScansInWarp];
+    bool reaches[kScansInWarp];
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < kScansInWarp; ++i) {
+      const int scan = warp_index() * kScansInWarp + i, roi = scan * kWarp + lane_index();
+      const bool wanted = (scans >> scan & 1) && roi < left;
+      const int map = wanted ? find.maps[first + roi] : -1;
+      const Reach reach = wanted ? find.reaches[first + roi] : Reach{};
+      reaches[i] = (map == tile.image * kMaxLevels + tile.level) & reach.rows.overlaps(tile.rows) &
+                   reach.columns.overlaps(tile.columns);
     }
-    const unsigned ballot = __ballot_sync(kAllLanes, reaches);
-    if (lane_index() == 0) shared.ballots[warp_index()] = ballot;
+#pragma unroll
+    for (int i = 0; i < kScansInWarp; ++i)
+      own += __popc(ballots[i] = __ballot_sync(kAllLanes, reaches[i]));
+    if (lane_index() == 0) shared.counts[warp_index()] = own;
     __syncthreads();
-    int found = 0, place = __popc(ballot & lanes_below());
+    int found = 0, place = 0;
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp == warp_index()) place += found;
-      found += __popc(shared.ballots[warp]);
+      if (warp == warp_index()) place = found;
+      found += shared.counts[warp];
     }
-    if (reaches) shared.found[place] = roi;
+#pragma unroll
+    for (int i = 0; i < kScansInWarp; ++i) {
+      if (reaches[i]) {
+        shared.found[place + __popc(ballots[i] & lanes_below())] =
+            uint16_t((warp_index() * kScansInWarp + i) * kWarp + lane_index());
+      }
+      place += __popc(ballots[i]);
+    }
+    if (thread_index() == 0) shared.found_count = found, shared.batch = 0;
     __syncthreads();
-    return found;
+    return found > 0;
   }
 
-  // Each warp weighs one RoI, and then every thread adds them all to its pixel.
-  TORCHROI_DEVICE void add_batch(const Tile& tile, const int* rois, int count, Shared& shared,
-                                 T (&sums)[kPacks][kPack]) const {
-    for (int first_row = 0; first_row < problem.bin_rows; first_row += kBins) {
-      for (int first_column = 0; first_column < problem.bin_columns; first_column += kBins) {
-        if (warp_index() < count)
-          weigh(tile, rois[warp_index()], first_row, first_column, shared.weights[warp_index()]);
-        __syncthreads();
-        for (int i = 0; i < count; ++i)
-          add_roi(tile, rois[i], first_row, first_column, shared.weights[i], shared, sums);
-        __syncthreads();
-      }
+  // Jobs are the windows of the RoIs found, dealt out among the shares and then among the warps.
+  TORCHROI_DEVICE void prepare(int first, Shared& shared) const {
+    const int64_t jobs = int64_t(shared.found_count) * windows;
+    int64_t job = (shared.batch * kWarps + warp_index()) * share_count + shared.tile.share;
+    if (lane_index() == 0) shared.prepared[warp_index()] = job < jobs;
+    if (thread_index() == 0) shared.more = job + kWarps * share_count < jobs;
+    if (job >= jobs) return;
+    BinWindow window{};
+    if (windows > 1) {
+      const int index = int(job % windows);
+      window.first_row = index / windows_across * BinWindow::kSide;
+      window.first_column = index % windows_across * BinWindow::kSide;
+      job /= windows;
     }
+    window.roi = first + shared.found[job];
+    const bool is_x = lane_index() >= BinWindow::kSide;
+    Adder::weigh(find.problem, shared.tile, window, find.axes[2 * int64_t(window.roi) + is_x],
+                 shared.adder);
   }
 
-  // Half of the lanes take a bin row each, and half a bin column.
-  TORCHROI_DEVICE void weigh(const Tile& tile, int roi, int first_row, int first_column,
-                             Weights& weights) const {
-    weights.bins[lane_index()] = 0;
-    __syncwarp();
-    const bool is_row = lane_index() < kBins;
-    const auto axis = axes[2 * roi + !is_row];
-    const Span pixels = is_row ? tile.rows : tile.columns;
-    const int slot = lane_index() % kBins, bin = (is_row ? first_row : first_column) + slot;
-    if (bin >= axis.bins) return;
-    T* target = is_row ? weights.rows[slot] : weights.columns[slot];
-    Rule::for_each_weight(axis, bin, pixels, [&](int pixel, T weight) {
-      target[pixel - pixels.begin] = weight;
-      atomicOr(&weights.bins[pixel - pixels.begin], 1u << lane_index());
-    });
-  }
-
-  // A warp's pixels are in one row, so they share bin rows. It fetches a bin's gradients once, and
-  // not once for each pixel under the bin.
-  TORCHROI_DEVICE void add_roi(const Tile& tile, int roi, int first_row, int first_column,
-                               const Weights& weights, Shared& shared,
-                               T (&sums)[kPacks][kPack]) const {
-    for (unsigned rows = weights.bins[warp_index()] & 0xffff; rows; rows &= rows - 1) {
-      const int row = __ffs(rows) - 1;
-#pragma unroll 1
-      for (int first = 0; first < kBins; first += kStagedBins) {
-        unsigned slots = (weights.bins[lane_index()] >> (kBins + first)) % (1u << kStagedBins);
-        if (!__any_sync(kAllLanes, slots != 0)) continue;
-        stage(tile, roi, first_row + row, first_column + first, shared);
-        __syncwarp();
-        for (; slots; slots &= slots - 1) {
-          const int slot = __ffs(slots) - 1;
-          const T weight =
-              weights.rows[row][warp_index()] * weights.columns[first + slot][lane_index()];
-          add_bin(tile, slot, weight, shared, sums);
-        }
-        __syncwarp();
-      }
-    }
-  }
-
-  // Each lane copies one pack of one bin.
-  TORCHROI_DEVICE void stage(const Tile& tile, int roi, int row, int first_column,
-                             Shared& shared) const {
-    const int pack = lane_index() / kStagedBins, slot = lane_index() % kStagedBins;
-    if (first_column + slot >= problem.bin_columns) return;
-    const int64_t bin = int64_t(row) * problem.bin_columns + first_column + slot;
-    const int64_t channel = tile.first_channel + pack * kPack;
-    const int left = tile.channels - pack * kPack;
-    const Pooled& pooled = problem.pooled;
-    Pack<T> grads{};
-    visit_storage<T>(pooled.data, pooled.dtype, [&](auto* data) {
-      data += roi * pooled.roi_stride + channel * pooled.channel_stride + bin * pooled.bin_stride;
-      load_pack(data, {pooled.channel_stride, left, false}, grads.channels);
-    });
-    if constexpr (Rule::kIndexed) {
-      const int64_t bins = int64_t(problem.bin_rows) * problem.bin_columns;
-      Pack<int32_t> argmax;
-      load_pack(problem.argmax + (roi * problem.channels + channel) * bins + bin,
-                {bins, left, false}, argmax.channels);
-      shared.argmax[warp_index()][pack][slot] = argmax;
-    }
-    shared.grads[warp_index()][pack][slot] = grads;
-  }
-
-  TORCHROI_DEVICE void add_bin([[maybe_unused]] const Tile& tile, int slot, T weight,
-                               const Shared& shared, T (&sums)[kPacks][kPack]) const {
-#pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) {
-      Pack<T> grads = shared.grads[warp_index()][pack][slot];
-      if constexpr (Rule::kIndexed) {
-        const Pack<int32_t> argmax = shared.argmax[warp_index()][pack][slot];
-        const int pixel = tile.y() * problem.levels[0].width + tile.x();
-#pragma unroll
-        for (int c = 0; c < kPack; ++c)
-          grads.channels[c] = when(argmax.channels[c] == pixel, grads.channels[c]);
-      }
-      add_scaled(sums[pack], weight, grads.channels);
+  // Lanes run along whatever is contiguous.
+  template <class S>
+  static TORCHROI_DEVICE void write_row(const GatherTile& tile, const FeatureMap& map,
+                                        const RowSums<T>& sums, S* data) {
+    constexpr int kFewestChannels = 8;
+    data += tile.image * map.image_stride + tile.first_channel * map.channel_stride +
+            (tile.rows.begin + warp_index()) * map.row_stride +
+            tile.columns.begin * map.column_stride;
+    const bool by_channel = map.channel_stride == 1 && tile.channels >= kFewestChannels;
+    if (lane_index() >= (by_channel ? tile.channels : tile.columns.size())) return;
+    const int count = by_channel ? tile.columns.size() : tile.channels;
+    const int64_t stride = by_channel ? map.column_stride : map.channel_stride;
+    data += lane_index() * (by_channel ? 1 : map.column_stride);
+    if (by_channel) {
+#pragma unroll 8
+      for (int i = 0; i < count; ++i, data += stride) store(data, sums[i][lane_index()]);
+    } else {
+#pragma unroll 8
+      for (int i = 0; i < count; ++i, data += stride) store(data, sums[lane_index()][i]);
     }
   }
 };

@@ -1,66 +1,90 @@
-// RoIPool, forward and backward.
+// RoIPool forward.
 #pragma once
 
-#include "../geometry/binning.h"
-#include "roi_gather.cuh"
+#include "roi_tiles.cuh"
 
 namespace torchroi {
 namespace {
 
-template <class T, bool Indexed>
+template <class T, int Width>
 struct MaxRule {
   using Problem = RoiPoolProblem;
   using Axis = BinnedAxis;
-  using Entry = Span;
-  static constexpr bool kIndexed = Indexed;
-  static constexpr int kResidentBlocks = kMostResidentBlocks;
+  static constexpr int kWidth = Width;
+  struct Cell {
+    Pack<T, Width> values;
+  };
+
+  static TORCHROI_DEVICE Cell start(int) { return {repeated<Width>(T(-INFINITY))}; }
+
+  template <class S>
+  static TORCHROI_DEVICE void add(Cell& cell, T, const Pack<S, Width>& values, int) {
+#pragma unroll
+    for (int c = 0; c < Width; ++c) {
+      const T value = decode<T>(values[c]);
+      cell.values[c] = choose(beats(value, cell.values[c]), value, cell.values[c]);
+    }
+  }
+
+  static TORCHROI_DEVICE Cell start_bin(bool finite, bool empty) {
+    return {repeated<Width>(!finite ? T(NAN) : empty ? T(0) : T(-INFINITY))};
+  }
+
+  static TORCHROI_DEVICE void merge(Cell& cell, T weight, const Cell& other) {
+    add(cell, weight, other.values, 0);
+  }
+
+  static TORCHROI_DEVICE void write_more(const Problem&, const Cell&, int64_t, int64_t) {}
 
   static TORCHROI_INLINE T* dots(const Problem&) { return nullptr; }
+};
 
-  static TORCHROI_DEVICE void tabulate(const Axis& axis, int bin, Span& entry) {
-    entry = axis.bin(bin);
+template <class T, int Width>
+struct ArgmaxRule : MaxRule<T, Width> {
+  using Values = MaxRule<T, Width>;
+  struct Cell {
+    Pack<T, Width> values;
+    Pack<unsigned, Width> pixels;  // unsigned, so that -1 for none loses every tie
+  };
+
+  static TORCHROI_DEVICE Cell start(int pixel) {
+    return {Values::start(pixel).values, repeated<Width>(unsigned(pixel))};
   }
 
   template <class S>
-  static TORCHROI_DEVICE void pool(const PlacedRoi<T, Axis>& placed, Span rows, Span columns,
-                                   const PackSource<S>& source, T (&best)[kPack],
-                                   int32_t (&indices)[kPack]) {
-    const int width = placed.x.pixels;
-    const bool empty = rows.empty() || columns.empty();
+  static TORCHROI_DEVICE void add(Cell& cell, T, const Pack<S, Width>& values, int pixel) {
 #pragma unroll
-    for (int c = 0; c < kPack; ++c) {
-      best[c] = empty ? T(0) : T(-INFINITY);
-      indices[c] = empty ? -1 : rows.begin * width + columns.begin;
-    }
-    for (int y = rows.begin; y < rows.end; ++y) {
-      for (int x = columns.begin; x < columns.end; ++x) {
-        T values[kPack];
-        source.load(y, x, values);
-#pragma unroll
-        for (int c = 0; c < kPack; ++c) {
-          if (beats(values[c], best[c])) best[c] = values[c], indices[c] = y * width + x;
-        }
-      }
+    for (int c = 0; c < Width; ++c) {
+      const T value = decode<T>(values[c]);
+      if (beats(value, cell.values[c])) cell.values[c] = value, cell.pixels[c] = pixel;
     }
   }
 
-  template <class Emit>
-  static TORCHROI_DEVICE void for_each_weight(const Axis& axis, int bin, Span pixels,
-                                              const Emit& emit) {
-    const Span covered = axis.bin(bin).within(pixels);
-    for (int pixel = covered.begin; pixel < covered.end; ++pixel) emit(pixel, T(1));
+  static TORCHROI_DEVICE Cell start_bin(bool finite, bool empty) {
+    return {Values::start_bin(finite, empty).values, repeated<Width>(~0u)};
+  }
+
+  // Columns are not in the order of pixels, so ties compare those.
+  static TORCHROI_DEVICE void merge(Cell& cell, T, const Cell& other) {
+#pragma unroll
+    for (int c = 0; c < Width; ++c) {
+      const bool wins = other.pixels[c] < cell.pixels[c] ? !beats(cell.values[c], other.values[c])
+                                                         : beats(other.values[c], cell.values[c]);
+      if (wins) cell.values[c] = other.values[c], cell.pixels[c] = other.pixels[c];
+    }
+  }
+
+  static TORCHROI_DEVICE void write_more(const RoiPoolProblem& problem, const Cell& cell,
+                                         int64_t offset, int64_t stride) {
+#pragma unroll
+    for (int c = 0; c < Width; ++c) problem.argmax[offset + c * stride] = int32_t(cell.pixels[c]);
   }
 };
 
 template <class T>
 void roi_pool(const RoiPoolProblem& problem, Runtime&) {
-  if (problem.argmax) return PoolTiles<T, MaxRule<T, true>>::run(problem);
-  PoolTiles<T, MaxRule<T, false>>::run(problem);
-}
-
-template <class T>
-void roi_pool_backward(const RoiPoolProblem& problem, Runtime& runtime) {
-  GatherTiles<T, MaxRule<T, true>>::run(problem, runtime);
+  if (problem.argmax) return pool_tiles<T, ArgmaxRule>(problem);
+  pool_tiles<T, MaxRule>(problem);
 }
 
 }  // namespace

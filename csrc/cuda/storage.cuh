@@ -32,63 +32,59 @@ TORCHROI_DEVICE void store(S* target, T value) {
   }
 }
 
-// A thread handles this many channels at once, so that it works out their geometry only once.
-constexpr int kPack = 8;
+// For an address that was kept in shared memory, where the compiler loses track of its kind.
+TORCHROI_DEVICE void* in_global_memory(void* data) {
+  __builtin_assume(__isGlobal(data));
+  return data;
+}
 
+// Strides in bytes save the compiler from scaling each address anew.
 template <class S>
-struct alignas(kPack * sizeof(S) < 16 ? kPack * sizeof(S) : 16) Pack {
-  S channels[kPack];
-};
-
-// How to reach one pack's channels from the first.
-struct PackAccess {
-  int64_t stride;
-  int count;
-  bool whole;  // as one aligned Pack
-};
-
-TORCHROI_DEVICE bool has_whole_packs(const FeatureMap& map, int64_t channels) {
-  const int64_t steps = channels | map.image_stride | map.row_stride | map.column_stride;
-  return map.channel_stride == 1 && steps % kPack == 0 &&
-         reinterpret_cast<uintptr_t>(map.data) % 16 == 0;
+TORCHROI_DEVICE S* bytes_after(S* data, int64_t bytes) {
+  return reinterpret_cast<S*>(
+      reinterpret_cast<std::conditional_t<std::is_const_v<S>, const char, char>*>(data) + bytes);
 }
 
-// Channels past the count read as zero.
-template <class T, class S>
-TORCHROI_DEVICE void load_pack(const S* source, PackAccess access, T (&values)[kPack]) {
-  if (access.whole) {
-    const Pack<S> pack = *reinterpret_cast<const Pack<S>*>(source);
-#pragma unroll
-    for (int c = 0; c < kPack; ++c) values[c] = decode<T>(pack.channels[c]);
-  } else if (access.count >= kPack) {
-#pragma unroll
-    for (int c = 0; c < kPack; ++c, source += access.stride) values[c] = decode<T>(*source);
-  } else {
-#pragma unroll
-    for (int c = 0; c < kPack; ++c, source += access.stride)
-      values[c] = c < access.count ? decode<T>(*source) : T(0);
-  }
-}
-
+// A thread handles a pack of channels at once, so that it works out their geometry only once.
 template <class T>
-TORCHROI_DEVICE void add_scaled(T (&sums)[kPack], T weight, const T (&values)[kPack]) {
+constexpr int kPack = 16 / sizeof(T);
+
+template <class S, int Width>
+struct alignas(Width * sizeof(S)) Pack {
+  S channels[Width];
+
+  TORCHROI_DEVICE S& operator[](int c) { return channels[c]; }
+  TORCHROI_DEVICE const S& operator[](int c) const { return channels[c]; }
+};
+
+template <int Width, class S>
+TORCHROI_DEVICE Pack<S, Width> repeated(S value) {
+  Pack<S, Width> pack;
 #pragma unroll
-  for (int c = 0; c < kPack; ++c) sums[c] = std::fma(weight, values[c], sums[c]);
+  for (int c = 0; c < Width; ++c) pack[c] = value;
+  return pack;
 }
 
-template <class T, class S>
-TORCHROI_DEVICE void store_pack(S* target, PackAccess access, const T (&values)[kPack]) {
-  if (access.whole) {
-    Pack<S> pack;
+// Loads a pack `offset` bytes after each of the first `count` sources. Its channels are `stride`
+// bytes apart, or if it is `Whole` make one aligned Pack.
+template <bool Whole, class S, int Count, int Width>
+TORCHROI_DEVICE void load_packs(const S* const (&sources)[Count], int count, int64_t offset,
+                                int64_t stride, Pack<S, Width> (&packs)[Count]) {
 #pragma unroll
-    for (int c = 0; c < kPack; ++c) store(&pack.channels[c], values[c]);
-    *reinterpret_cast<Pack<S>*>(target) = pack;
-  } else {
+  for (int c = 0; c < (Whole ? 1 : Width); ++c, offset += stride) {
 #pragma unroll
-    for (int c = 0; c < kPack; ++c) {
-      if (c < access.count) store(target + c * access.stride, values[c]);
+    for (int i = 0; i < Count; ++i) {
+      const S* source = bytes_after(sources[i], offset);
+      if (Whole && i < count) packs[i] = *reinterpret_cast<const Pack<S, Width>*>(source);
+      if (!Whole && i < count) packs[i][c] = *source;
     }
   }
+}
+
+template <class T, class S, int Width>
+TORCHROI_DEVICE void add_scaled(Pack<T, Width>& sums, T weight, const Pack<S, Width>& values) {
+#pragma unroll
+  for (int c = 0; c < Width; ++c) sums[c] = std::fma(weight, decode<T>(values[c]), sums[c]);
 }
 
 }  // namespace

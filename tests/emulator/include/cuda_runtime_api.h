@@ -12,6 +12,7 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __builtin_assume(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
@@ -78,6 +79,9 @@ T __shfl_xor_sync(unsigned mask, T value, int distance, int site = __builtin_LIN
 
 inline int __popc(unsigned bits) {
   return __builtin_popcount(bits);
+}
+inline unsigned __umulhi(unsigned a, unsigned b) {
+  return unsigned(uint64_t(a) * b >> 32);
 }
 inline int __ffs(unsigned bits) {
   return __builtin_ffs(bits);
