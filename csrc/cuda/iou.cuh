@@ -210,7 +210,7 @@ void iou_backward(const IouBackwardProblem& backward, Runtime& runtime) {
     return launch(IouPairs<T, true>{backward}, ceil_div(problem.batch, kIouThreads));
   }
   // Shorter tiles need more partial sums, so they are only for filling the device.
-  constexpr int kEnoughBlocks = 1024, kFewestRows = 4;
+  constexpr int kFewestRows = 4;
   IouTiling tiling(problem, IouBackward<T>::kRows, kIouThreads);
   while (problem.batch * tiling.down * tiling.across < kEnoughBlocks && tiling.rows > kFewestRows)
     tiling = IouTiling(problem, tiling.rows / 2, kIouThreads);

@@ -20,6 +20,9 @@ namespace {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+// Work is cut finer until it makes about this many blocks, which fill a device.
+constexpr int64_t kEnoughBlocks = 1024;
+
 struct NoSharedMemory {};
 
 inline void check_cuda(cudaError_t status) {

@@ -152,7 +152,7 @@ struct GatherTiles {
   }
 
   static void run(const Problem& problem, Runtime& runtime) {
-    constexpr int64_t kEnoughBlocks = 1024, kMostShares = 256;
+    constexpr int64_t kMostShares = 256;
     const int64_t count = problem.roi_count;
     GatherTiles kernel{};
     kernel.find = {problem, runtime.allocate<int>(count), runtime.allocate<Reach>(count),

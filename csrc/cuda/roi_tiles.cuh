@@ -61,7 +61,7 @@ struct PoolTiles {
   int tile_rows, tile_columns, tile_packs;
 
   static void run(const typename Rule::Problem& problem) {
-    constexpr int kEnoughBlocks = 1024, kBinsInBlock = 784;
+    constexpr int kBinsInBlock = 784;
     const auto evenly = [](int bins) { return int(ceil_div(bins, ceil_div(bins, kTableBins))); };
     PoolTiles kernel{problem, evenly(problem.bin_rows), evenly(problem.bin_columns), 0};
     const int lines = kBinsInBlock / (kernel.tile_rows * kernel.tile_columns * kLineOfPacks);
