@@ -69,9 +69,13 @@ class RoiBands {
   }
 
   // Streaming one short piece of each pixel is slow, so large channels-last maps take several.
+  // Pixels that are not whole cache lines of T are not streamed, and would lose by it.
   int64_t channels_in_task() const {
     constexpr int kBlocksInRun = std::min(4, 256 / int(kBlockVectors * kVectorBytes));
-    const bool in_pieces = problem_.levels[0].channel_stride == 1 && bytes(0) >= kStreamedBytes;
+    const FeatureMap& map = problem_.levels[0];
+    const bool in_pieces = map.channel_stride == 1 && bytes(0) >= kStreamedBytes &&
+                           map.dtype == kDType<T> &&
+                           problem_.channels * sizeof(T) % kCacheLine == 0;
     return kBlockChannels<T> * (in_pieces ? kBlocksInRun : 1);
   }
 
