@@ -6,7 +6,7 @@ import torch
 
 import torchroi
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def current_schemas():

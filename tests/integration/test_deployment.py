@@ -13,7 +13,7 @@ from examples.shapes.model import MaskRCNN
 
 pytestmark = pytest.mark.slow
 
-CPP_EXAMPLE = Path(__file__).parents[1] / "examples" / "cpp"
+CPP_EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
 LOAD_AND_DETECT = """
 import torch, torchroi
 with torch.no_grad():
