@@ -205,5 +205,7 @@ def draw(number: int, seed: int) -> Drawn:
         work, seconds = family(dice)
     has_module = work.builder.__name__ in _HAVE_MODULES or work.settings.get("op") in _HAVE_MODULES
     form = dice.choice(["function", "script", *["module"] * has_module])
+    if form == "script" and not hasattr(torch.jit, "script"):
+        form = "function"  # only after the draw, so that a seed gives the same work on any torch
     work = replace(work, form=form, seed=dice.getrandbits(32))
     return Drawn(number, work, threads=dice.choice([1, 2]), alone=seconds > _LONGEST)

@@ -40,6 +40,7 @@ def to(device, values):
     return tree_map(lambda value: value.to(device) if torch.is_tensor(value) else value, values)
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("op", op_calls.OPS)
 def test_scripted_function(device, op):
     function, given = getattr(torchroi, op), to(device, op_calls.arguments(op))
@@ -47,7 +48,7 @@ def test_scripted_function(device, op):
 
 
 @pytest.mark.parametrize("op", op_calls.OPS)
-@pytest.mark.parametrize("tracer", ["jit", "fx"])
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=pytest.mark.torchscript), "fx"])
 def test_traced_function_takes_other_sizes(device, op, tracer):
     call = Call(op)
     if tracer == "jit":
@@ -61,7 +62,11 @@ def test_traced_function_takes_other_sizes(device, op, tracer):
 @pytest.mark.parametrize("name", module_calls())
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, torch.fx.symbolic_trace, lambda module: pickle.loads(pickle.dumps(module))],
+    [
+        pytest.param(lambda module: torch.jit.script(module), marks=pytest.mark.torchscript),
+        torch.fx.symbolic_trace,
+        lambda module: pickle.loads(pickle.dumps(module)),
+    ],
     ids=["script", "fx", "pickle"],
 )
 def test_converted_module(device, name, convert):
@@ -70,7 +75,8 @@ def test_converted_module(device, name, convert):
     assert_same(convert(module)(*arguments), module(*arguments))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # Inferred scales become constants.
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore:Converting a tensor")  # Inferred scales become constants.
 @pytest.mark.parametrize("name", module_calls())
 def test_traced_module(device, name):
     module, arguments = module_calls()[name]
@@ -88,6 +94,7 @@ def test_inference_mode(device, op):
         assert_same(call(call.inputs(device)), expected)
 
 
+@pytest.mark.torchscript
 def test_scripted_module_trains(device):
     module, (maps, rois) = module_calls()["align"]
     maps, rois = maps.to(device).requires_grad_(), rois.to(device).requires_grad_()
@@ -100,6 +107,7 @@ def test_scripted_module_trains(device):
 
 
 @pytest.mark.slow
+@pytest.mark.torchscript
 def test_saved_programs_run_in_a_fresh_process(tmp_path):
     programs = {name: (torch.jit.script(m), m, args) for name, (m, args) in module_calls().items()}
     for op in op_calls.OPS:

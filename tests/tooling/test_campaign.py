@@ -13,7 +13,7 @@ pytestmark = [
 
 
 def campaign(*options):
-    command = [sys.executable, Path(__file__).parent / "campaign", *options]
+    command = [sys.executable, Path(__file__).parents[1] / "campaign", *options]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
