@@ -1,7 +1,8 @@
 // RoIPool's bin edges, in exact integer arithmetic, and its choice of maximum.
 #pragma once
 
-#include "roi.h"
+#include "geometry/roi.h"
+#include "ops/roi_pool/problem.h"
 
 namespace torchroi {
 namespace {

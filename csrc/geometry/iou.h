@@ -2,8 +2,8 @@
 // type]. The build turns off FMA contraction, so these round alike everywhere.
 #pragma once
 
-#include "../problems.h"
-#include "arithmetic.h"
+#include "geometry/arithmetic.h"
+#include "ops/iou/problem.h"
 
 namespace torchroi {
 namespace {

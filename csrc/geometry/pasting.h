@@ -1,8 +1,8 @@
 // Where an image pixel samples the mask that is pasted over it.
 #pragma once
 
-#include "../problems.h"
-#include "arithmetic.h"
+#include "geometry/arithmetic.h"
+#include "ops/paste/problem.h"
 
 namespace torchroi {
 namespace {

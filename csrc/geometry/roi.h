@@ -1,8 +1,8 @@
 // Reading a RoI: its image, its pyramid level and its place on that level's map.
 #pragma once
 
-#include "../problems.h"
-#include "arithmetic.h"
+#include "geometry/arithmetic.h"
+#include "ops/roi/problem.h"
 
 namespace torchroi {
 namespace {

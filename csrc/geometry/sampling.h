@@ -2,7 +2,8 @@
 // the product of its weights, here called taps, on that pixel's row and on its column.
 #pragma once
 
-#include "roi.h"
+#include "geometry/roi.h"
+#include "ops/roi_align/problem.h"
 
 namespace torchroi {
 namespace {

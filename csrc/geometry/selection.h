@@ -1,7 +1,10 @@
 // How boxes are ranked, decayed and matched.
 #pragma once
 
-#include "iou.h"
+#include "geometry/iou.h"
+#include "ops/match/problem.h"
+#include "ops/nms/problem.h"
+#include "ops/soft_nms/problem.h"
 
 namespace torchroi {
 namespace {

@@ -1,0 +1,39 @@
+// The storage types behind a DType, for CPU and CUDA kernels alike.
+#pragma once
+
+#include "core/kernel.h"
+#include "geometry/arithmetic.h"
+
+namespace torchroi {
+namespace {
+
+enum class Float16 : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+template <class S>
+using Bits = std::conditional_t<std::is_enum_v<S>, uint16_t, S>;
+
+template <class T>
+constexpr DType kDType = sizeof(T) == 4 ? DType::Float32 : DType::Float64;
+
+// Calls `visitor` with `data` as a pointer to its storage type.
+template <class T, class Visitor>
+TORCHROI_INLINE void visit_storage(void* data, DType dtype, const Visitor& visitor) {
+  if (dtype == kDType<T>) return visitor(static_cast<T*>(data));
+  if (dtype == DType::Float16) return visitor(static_cast<Float16*>(data));
+  if (dtype == DType::BFloat16) return visitor(static_cast<BFloat16*>(data));
+  if (dtype == DType::UInt8) return visitor(static_cast<uint8_t*>(data));
+  if constexpr (sizeof(T) == 8) visitor(static_cast<float*>(data));
+}
+
+TORCHROI_INLINE int64_t element_bytes(DType dtype) {
+  if (dtype == DType::Float16 || dtype == DType::BFloat16) return 2;
+  return dtype == DType::UInt8 ? 1 : dtype == DType::Float64 || dtype == DType::Int64 ? 8 : 4;
+}
+
+TORCHROI_INLINE void* advance(void* data, DType dtype, int64_t elements) {
+  return static_cast<char*>(data) + elements * element_bytes(dtype);
+}
+
+}  // namespace
+}  // namespace torchroi

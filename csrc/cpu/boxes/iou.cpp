@@ -1,0 +1,203 @@
+// The IoU family and its gradient, in tiles with the second boxes in the lanes.
+#include "cpu/support/begin_target.h"
+
+#include "cpu/boxes/box_lanes.h"
+#include "cpu/support/tasks.h"
+
+namespace torchroi {
+namespace {
+
+// Tile sizes are fixed, so that partial gradients add up alike with any number of threads.
+struct IouTiles {
+  static constexpr int kRows = 128, kColumns = 512;
+  int64_t down, across;
+
+  struct Tile {
+    int64_t batch, down, across;
+    int64_t first_row, first_column;  // within the batch entry
+    int rows, columns;
+  };
+
+  explicit IouTiles(const IouProblem& problem)
+      : down(ceil_div(problem.rows, kRows)), across(ceil_div(problem.columns, kColumns)) {}
+
+  // Each thread takes one run of tiles, and so of output pages.
+  template <class Run>
+  void for_each(const IouProblem& problem, Runtime& runtime, int threads, const Run& run) const {
+    run_shares(runtime, threads, problem.batch * down * across, [&](int64_t begin, int64_t end) {
+      for (int64_t tile = begin; tile < end; ++tile) {
+        const int64_t i = tile / across % down, j = tile % across;
+        run(Tile{tile / across / down, i, j, i * kRows, j * kColumns,
+                 int(minimum<int64_t>(kRows, problem.rows - i * kRows)),
+                 int(minimum<int64_t>(kColumns, problem.columns - j * kColumns))});
+      }
+    });
+  }
+};
+
+template <class T>
+struct TileBoxes {
+  BoxLanes<T> rows[IouTiles::kRows / kLanes<T>], columns[IouTiles::kColumns / kLanes<T>];
+
+  TileBoxes(const IouProblem& problem, const IouTiles::Tile& tile) {
+    load_all(problem.boxes1, tile.batch * problem.rows + tile.first_row, tile.rows, problem.kind,
+             rows);
+    load_all(problem.boxes2, tile.batch * problem.columns + tile.first_column, tile.columns,
+             problem.kind, columns);
+  }
+  TORCHROI_INLINE Box<T> row(int index) const {
+    return box_in_lane<T>(rows[index / kLanes<T>], index % kLanes<T>);
+  }
+  static void load_all(const void* boxes, int64_t first, int count, IouKind kind, BoxLanes<T>* to) {
+    for (int i = 0; i < count; i += kLanes<T>)
+      *to++ = load_boxes<T>(boxes, first + i, count - i, kind);
+  }
+};
+
+template <class T>
+int iou_threads(const IouProblem& problem, const Runtime& runtime, double cycles_per_vector) {
+  const double per_row = problem.rows == 1 ? double(problem.columns) / kLanes<T> * 4
+                                           : double(ceil_div(problem.columns, kLanes<T>));
+  return threads_for(runtime, cycles_per_vector * per_row * problem.batch * problem.rows);
+}
+
+// With one row and one column the batch is a list of pairs, and it goes in the lanes.
+template <class T, class Run>
+void for_each_pair_vector(const IouProblem& problem, Runtime& runtime, int threads,
+                          const Run& run) {
+  run_shares(runtime, threads, ceil_div(problem.batch, kLanes<T>), [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kLanes<T>; first < end * kLanes<T>; first += kLanes<T>) {
+      const int64_t count = problem.batch - first;
+      run(first, count, load_boxes<T>(problem.boxes1, first, count, problem.kind),
+          load_boxes<T>(problem.boxes2, first, count, problem.kind));
+    }
+  });
+}
+
+template <class T, bool Plain>
+void iou_tile(const IouProblem& problem, const IouTiles::Tile& tile) {
+  const TileBoxes<T> boxes(problem, tile);
+  const IouKind kind = Plain ? IouKind::Plain : problem.kind;
+  const T eps = T(problem.eps);
+  const int columns = tile.columns;
+  T* output = static_cast<T*>(problem.output) + tile.first_column +
+              (tile.batch * problem.rows + tile.first_row) * problem.columns;
+  for (int row = 0; row < tile.rows; ++row, output += problem.columns) {
+    const BoxLanes<T> a = in_every_lane(boxes.row(row));
+    const BoxLanes<T>* b = boxes.columns;
+    for (int column = 0; column < columns; column += kLanes<T>) {
+      store<T>(output + column, iou_value(a, *b++, kind, eps), columns - column);
+    }
+  }
+}
+
+template <class T>
+void iou(const IouProblem& problem, Runtime& runtime) {
+  const int threads = iou_threads<T>(problem, runtime, problem.kind == IouKind::Plain ? 8 : 20);
+  if (problem.rows == 1 && problem.columns == 1) {
+    return for_each_pair_vector<T>(
+        problem, runtime, threads,
+        [&](int64_t first, int64_t count, const BoxLanes<T>& a, const BoxLanes<T>& b) {
+          store<T>(static_cast<T*>(problem.output) + first,
+                   iou_value(a, b, problem.kind, T(problem.eps)), count);
+        });
+  }
+  if (problem.columns > IouTiles::kColumns) {
+    fault_in(runtime, threads, problem.output,
+             problem.batch * problem.rows * problem.columns * sizeof(T));
+  }
+  IouTiles(problem).for_each(problem, runtime, threads, [&](const IouTiles::Tile& tile) {
+    if (problem.kind == IouKind::Plain) return iou_tile<T, true>(problem, tile);
+    iou_tile<T, false>(problem, tile);
+  });
+}
+
+// The gradients of one argument from each tile along the other, summed in order at the end.
+template <class T>
+class PartialGradients {
+ public:
+  PartialGradients(void* total, int64_t boxes, int64_t parts)
+      : total_(static_cast<T*>(total)), size_(4 * boxes), parts_(parts) {
+    later_.reserve((parts - 1) * size_);
+  }
+  T* part(int64_t index) const { return index == 0 ? total_ : &later_[(index - 1) * size_]; }
+  void sum() const {
+    for (int64_t index = 1; index < parts_; ++index) {
+      const T* terms = part(index);
+      for (int64_t i = 0; i < size_; ++i) total_[i] += terms[i];
+    }
+  }
+
+ private:
+  T* total_;
+  int64_t size_, parts_;
+  Scratch<T> later_;
+};
+
+template <class T>
+void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile& tile, T* row_grads,
+                       T* column_grads) {
+  const IouProblem& problem = backward.forward;
+  const TileBoxes<T> boxes(problem, tile);
+  const IouKind kind = problem.kind;
+  const T eps = T(problem.eps);
+  const int columns = tile.columns, vectors = int(ceil_div(columns, kLanes<T>));
+  const int64_t stride = backward.column_stride;
+  BoxLanes<T> by_column[IouTiles::kColumns / kLanes<T>];
+  for (int i = 0; i < vectors; ++i) by_column[i] = BoxLanes<T>{};
+  for (int row = 0; row < tile.rows; ++row) {
+    const T* grad = static_cast<const T*>(backward.grad) + tile.batch * backward.batch_stride +
+                    (tile.first_row + row) * backward.row_stride + tile.first_column * stride;
+    const BoxLanes<T> a = in_every_lane(boxes.row(row));
+    BoxLanes<T> by_row{};
+    for (int i = 0; i < vectors; ++i) {
+      // Spare lanes get a zero upstream gradient, and so add nothing to the row's.
+      const Vec<T> upstream =
+          load<T>(grad + i * kLanes<T> * stride, columns - i * kLanes<T>, stride);
+      add_iou_gradient(a, boxes.columns[i], kind, eps, upstream, by_row, by_column[i]);
+    }
+    const BoxLanes<T> folded = fold_gradient(a, by_row);
+    constexpr Reduction kSum = Reduction::Sum;
+    write_box(row_grads, tile.batch * problem.rows + tile.first_row + row,
+              Box<T>{reduce_lanes<kSum>(folded.x1), reduce_lanes<kSum>(folded.y1),
+                     reduce_lanes<kSum>(folded.x2), reduce_lanes<kSum>(folded.y2), 0, 0});
+  }
+  for (int i = 0; i < vectors; ++i) {
+    store_boxes<T>(column_grads, tile.batch * problem.columns + tile.first_column + i * kLanes<T>,
+                   columns - i * kLanes<T>, fold_gradient(boxes.columns[i], by_column[i]));
+  }
+}
+
+template <class T>
+void iou_backward(const IouBackwardProblem& backward, Runtime& runtime) {
+  const IouProblem& problem = backward.forward;
+  const int threads = iou_threads<T>(problem, runtime, 50);
+  if (problem.rows == 1 && problem.columns == 1) {
+    return for_each_pair_vector<T>(
+        problem, runtime, threads,
+        [&](int64_t first, int64_t count, const BoxLanes<T>& a, const BoxLanes<T>& b) {
+          const T* grad = static_cast<const T*>(backward.grad) + first * backward.batch_stride;
+          BoxLanes<T> by_a{}, by_b{};
+          add_iou_gradient(a, b, problem.kind, T(problem.eps),
+                           load<T>(grad, count, backward.batch_stride), by_a, by_b);
+          store_boxes<T>(backward.grad1, first, count, fold_gradient(a, by_a));
+          store_boxes<T>(backward.grad2, first, count, fold_gradient(b, by_b));
+        });
+  }
+  const IouTiles tiles(problem);
+  const PartialGradients<T> rows(backward.grad1, problem.batch * problem.rows, tiles.across);
+  const PartialGradients<T> columns(backward.grad2, problem.batch * problem.columns, tiles.down);
+  tiles.for_each(problem, runtime, threads, [&](const IouTiles::Tile& tile) {
+    iou_backward_tile<T>(backward, tile, rows.part(tile.across), columns.part(tile.down));
+  });
+  rows.sum();
+  columns.sum();
+}
+
+TORCHROI_END_TARGET
+
+TORCHROI_REGISTER_KERNEL(IouProblem, iou);
+TORCHROI_REGISTER_KERNEL(IouBackwardProblem, iou_backward);
+
+}  // namespace
+}  // namespace torchroi

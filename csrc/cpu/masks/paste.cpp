@@ -1,0 +1,69 @@
+// Pasting masks. Each image row is a blend of two mask rows that were stretched to the box's width.
+#include "cpu/support/begin_target.h"
+
+#include "cpu/support/storage.h"
+#include "cpu/support/tasks.h"
+#include "geometry/pasting.h"
+
+namespace torchroi {
+namespace {
+
+template <class T>
+class Paster {
+ public:
+  template <class S>
+  void paste(const PasteProblem& problem, int64_t index, S* plane) {
+    constexpr bool kBinary = std::is_same_v<S, uint8_t>;
+    const T threshold = T(problem.threshold);
+    const int64_t stride = problem.width;
+    const PastedMask<T> mask(problem, index);
+    const Span rows = mask.y.reach, columns = mask.x.reach;
+    if (rows.empty() || columns.empty()) return;
+    const int width = columns.size();
+    MaskTap<T>* taps = taps_.reserve(width);
+    for (int x = 0; x < width; ++x) taps[x] = mask.x.tap(columns.begin + x);
+    T* upper = stretched_.reserve(2 * int64_t(width));
+    T* lower = upper + width;
+    const auto stretch = [&](int row, T* target) {
+      for (int x = 0; x < width; ++x) target[x] = mask.along_row(row, taps[x]);
+    };
+    int upper_row = -3;
+    for (int y = rows.begin; y < rows.end; ++y) {
+      const MaskTap<T> tap = mask.y.tap(y);
+      if (tap.cell != upper_row) {
+        std::swap(upper, lower);
+        if (tap.cell != upper_row + 1) stretch(tap.cell, upper);
+        stretch(tap.cell + 1, lower);
+        upper_row = tap.cell;
+      }
+      S* target = plane + y * stride + columns.begin;
+      for (int x = 0; x < width; x += kLanes<T>) {
+        const Vec<T> value =
+            interpolate(load<T>(upper + x, width - x), load<T>(lower + x, width - x), tap.fraction);
+        store<T>(target + x, kBinary ? when(value >= threshold, splat<Vec<T>>(1)) : value,
+                 width - x);
+      }
+    }
+  }
+
+ private:
+  Scratch<MaskTap<T>> taps_;
+  Scratch<T> stretched_;
+};
+
+template <class T>
+void paste(const PasteProblem& problem, Runtime& runtime) {
+  const int64_t pixels = int64_t(problem.height) * problem.width;
+  const int threads = threads_for(runtime, problem.count * (pixels / 16.0 + 2000));
+  run_tasks_with<Paster<T>>(runtime, threads, problem.count, [&](int64_t index, Paster<T>& paster) {
+    visit_storage<T>(problem.output, problem.output_dtype,
+                     [&](auto* output) { paster.paste(problem, index, output + index * pixels); });
+  });
+}
+
+TORCHROI_END_TARGET
+
+TORCHROI_REGISTER_KERNEL(PasteProblem, paste);
+
+}  // namespace
+}  // namespace torchroi
