@@ -15,9 +15,13 @@ struct BinnedAxis {
 
   template <class T>
   static TORCHROI_INLINE BinnedAxis place(T low, T high, int bins, int pixels) {
-    low = round_half_away(low), high = maximum(low, round_half_away(high));
+    low = round_half_away(low);
+    high = maximum(low, round_half_away(high));
     // Shrinking far corners together keeps every bin edge on its side of the map.
-    while (maximum(-low, high) > T(0x1p60)) low = shrink(low), high = shrink(high);
+    while (maximum(-low, high) > T(0x1p60)) {
+      low = shrink(low);
+      high = shrink(high);
+    }
     const int64_t length = int64_t(high) - int64_t(low) + 1;
     return {int64_t(low), length / bins, uint32_t(length % bins), bins, pixels};
   }
@@ -66,6 +70,18 @@ TORCHROI_INLINE PlacedRoi<T, BinnedAxis> place_roi(const RoiPoolProblem& problem
 template <class V>
 TORCHROI_INLINE auto beats(const V& value, const V& best) {
   return ((value <= best) == 0) & (best == best);
+}
+
+// The same where neither is NaN, in one instruction.
+template <class V>
+TORCHROI_INLINE auto beats_number(const V& value, const V& best) {
+  return value > best;
+}
+
+// The same for values that come in any order, with their places in row-major order.
+template <class T, class Index>
+TORCHROI_INLINE bool beats_at(T value, Index index, T best, Index best_index) {
+  return beats(value, best) | (!beats(best, value) & (index < best_index));
 }
 
 }  // namespace

@@ -21,17 +21,27 @@ TORCHROI_INLINE int64_t read_image_index(const RoiProblem& problem, int64_t roi)
   return index >= 0 && index < T(problem.images) && index == T(int(index)) ? int(index) : -1;
 }
 
+// The level with the highest min_area that a box reaches, and the first of several such.
 template <class T>
-TORCHROI_INLINE Roi<T> read_roi(const RoiProblem& problem, int64_t index) {
-  const T* row = static_cast<const T*>(problem.rois) + 5 * index;
-  const T product = (row[3] - row[1]) * (row[4] - row[2]);
+TORCHROI_INLINE int level_for(const RoiProblem& problem, T width, T height) {
+  const T product = width * height;
   const double area = product > 0 ? product : 0;
   int level = 0;
   double reached = -1;
   for (int candidate = 0; candidate < problem.level_count; ++candidate) {
     const double min_area = problem.levels[candidate].min_area;
-    if (area >= min_area && min_area > reached) level = candidate, reached = min_area;
+    if (area >= min_area && min_area > reached) {
+      level = candidate;
+      reached = min_area;
+    }
   }
+  return level;
+}
+
+template <class T>
+TORCHROI_INLINE Roi<T> read_roi(const RoiProblem& problem, int64_t index) {
+  const T* row = static_cast<const T*>(problem.rois) + 5 * index;
+  const int level = level_for(problem, row[3] - row[1], row[4] - row[2]);
   const T scale = T(problem.levels[level].scale);
   Roi<T> roi{read_image_index<T>(problem, index),
              level,

@@ -24,7 +24,8 @@ struct SampledAxis {
   static TORCHROI_INLINE SampledAxis place(const RoiAlignProblem& problem, T low, T high, int bins,
                                            int pixels) {
     const T shift = problem.aligned ? T(0.5) : T(0);
-    const T start = low - shift, length = (high - shift) - start;
+    const T start = low - shift;
+    const T length = (high - shift) - start;
     const T growth = problem.aligned || length > 1 ? T(1) : length == 1 ? T(0.5) : T(0);
     const T bin_size = (growth == 0 ? T(1) : length) / T(bins);
     const T samples = problem.sampling_ratio > 0 ? T(problem.sampling_ratio) : std::ceil(bin_size);
@@ -55,6 +56,12 @@ struct SampledAxis {
     return int(minimum(minimum(2 * samples, T(pixels)), std::abs(bin_size) + rounding() + 3));
   }
 
+  // No bin's sum along this axis is rounded more often, for its taps and for their samples.
+  TORCHROI_INLINE T most_roundings() const {
+    const T most_visited = maximum(T(kMostVisitedSamples), 2 * T(pixels) + 8);
+    return T(most_taps()) + minimum(samples, most_visited);
+  }
+
   // Calls `emit(pixel, weight)` for each pixel with a weight in the bin, in rising order. Pixels
   // of weight zero are left out, so that an infinity there does not turn into NaN.
   // A long bin can be taken in `steps`, of at most two taps each. Returns whether any steps remain.
@@ -64,7 +71,8 @@ struct SampledAxis {
     const int last = minimum(run.count, steps.end);
     const T share = T(1) / samples;
     int pending = -2;
-    T weight = 0, next_weight = 0;
+    T weight = 0;       // on pixel `pending`
+    T next_weight = 0;  // on the pixel after it
     // One step past the last sample flushes what is pending.
     for (int visited = steps.begin; visited <= last; ++visited) {
       const bool done = visited == last;
@@ -75,14 +83,17 @@ struct SampledAxis {
       const int pixel = done ? pending + 2 : sample.pixel;
       for (const int end = minimum(pixel, pending + 2); pending < end; ++pending) {
         if (weight != 0) emit(pending, weight);
-        weight = next_weight, next_weight = 0;
+        weight = next_weight;
+        next_weight = 0;
       }
       pending = pixel;
       if (!moving) {
-        weight += (T(1) - sample.fraction) * share, next_weight += sample.fraction * share;
+        weight += sample.weight(share);
+        next_weight += sample.next_weight(share);
       } else if (position >= 0 && pixel < pixels - 1) {
         const T velocity = drift + (T(bin) + (run.skipped + ordinal) * share) * stretch;
-        weight -= velocity * share, next_weight += velocity * share;
+        weight -= velocity * share;
+        next_weight += velocity * share;
       }
     }
     return last < run.count;
@@ -105,10 +116,14 @@ struct SampledAxis {
     return {steps_before(some.begin - 1), steps_before(some.end + 2)};
   }
 
-  // A sample lies `fraction` of the way from `pixel` to the next.
+  // The bilinear rule. A sample lies `fraction` of the way from `pixel` to the next, and splits its
+  // `share` of the bin between the two.
   struct Sample {
     int pixel;
     T fraction;
+
+    TORCHROI_INLINE T weight(T share) const { return (T(1) - fraction) * share; }
+    TORCHROI_INLINE T next_weight(T share) const { return fraction * share; }
   };
 
   TORCHROI_INLINE bool counts(T position) const {
@@ -167,6 +182,25 @@ TORCHROI_INLINE PlacedRoi<T, SampledAxis<T>> place_roi(const RoiAlignProblem& pr
     if (problem.moving_axis == MovingAxis::Y) y.move(velocity[1] * scale, velocity[3] * scale);
   }
   return {roi, y, x};
+}
+
+// The most that rounding can make of a mean of ones, or 1 if the problem wants no cap.
+template <class T>
+TORCHROI_INLINE T rounding_ceiling(const RoiAlignProblem& problem,
+                                   const PlacedRoi<T, SampledAxis<T>>& placed) {
+  if (!problem.cap_at_one || problem.moving_axis != MovingAxis::None) return 1;
+  constexpr T kEpsilon = sizeof(T) == 4 ? T(0x1p-23) : T(0x1p-52);
+  const T roundings = placed.y.most_roundings() + placed.x.most_roundings() + 16;
+  // CUDA sums a tall bin in parts, and goes through the columns again for each.
+  const T parts = 1 + T(placed.y.most_taps()) / 128;
+  return 1 + roundings * parts * kEpsilon;
+}
+
+// Values in (1, ceiling] become 1. Others stay, so that a mask may hold larger numbers.
+template <class V>
+TORCHROI_INLINE V capped(const V& value, Scalar<V> ceiling) {
+  const V one = splat<V>(1);
+  return choose((value > one) & (value <= splat<V>(ceiling)), one, value);
 }
 
 }  // namespace
