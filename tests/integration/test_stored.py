@@ -2,11 +2,23 @@
 
 from pathlib import Path
 
+import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchroi
 
 STORED = Path(__file__).parents[1] / "stored"
+
+
+class OpsCalled(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.namespaces = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.namespaces.add(op.namespace)
+        return op(*args, **(kwargs or {}))
 
 
 def current_schemas():
@@ -30,7 +42,7 @@ def test_every_op_is_recorded():
     assert set(current_schemas()) == {schema.name for schema in released_schemas()}
 
 
-def test_released_weights_and_scripted_heads_give_their_outputs():
+def test_released_weights_give_their_outputs():
     arguments, expected, weights = torch.load(STORED / "heads-0.1.0.case")
     heads = {
         "box": torchroi.BoxHead(2, 3, [1 / 4, 1 / 8], width=4, pool_size=2),
@@ -39,5 +51,43 @@ def test_released_weights_and_scripted_heads_give_their_outputs():
     for name, head in heads.items():
         head.load_state_dict(weights[name])
         torch.testing.assert_close(head(*arguments), expected[name])
-        scripted = torch.jit.load(STORED / f"{name}-head-0.1.0.pt")
-        torch.testing.assert_close(scripted(*arguments), expected[name])
+
+
+@pytest.mark.torchscript
+@pytest.mark.parametrize("name", ["box", "mask"])
+def test_released_scripted_heads_give_their_outputs(name):
+    arguments, expected, _ = torch.load(STORED / "heads-0.1.0.case")
+    scripted = torch.jit.load(STORED / f"{name}-head-0.1.0.pt")
+    torch.testing.assert_close(scripted(*arguments), expected[name])
+
+
+def unpickled(name):
+    return torch.load(STORED / f"{name}-0.1.0.pickle", weights_only=False)
+
+
+def test_released_pickles_give_their_outputs():
+    for module, arguments, expected in unpickled("modules").values():
+        torch.testing.assert_close(module(*arguments), expected)
+
+
+@pytest.mark.torchscript
+def test_released_pickles_can_be_scripted():
+    for module, arguments, expected in unpickled("modules").values():
+        torch.testing.assert_close(torch.jit.script(module)(*arguments), expected)
+
+
+def test_a_released_accelerated_model_still_runs_on_our_ops():
+    pytest.importorskip("torchvision")
+    model, arguments, expected = unpickled("accelerated")
+    assert len(expected[0]["boxes"]) == 2
+    with torch.no_grad(), OpsCalled() as called:
+        torch.testing.assert_close(model(*arguments), expected)
+    assert called.namespaces == {"aten", "torchroi"}
+
+
+@pytest.mark.parametrize("name", ["ops", "inner-ops"])
+def test_released_exported_programs_give_their_outputs(name):
+    arguments, expected = torch.load(STORED / "ops-0.1.0.case")
+    program = torch.export.load(STORED / f"{name}-0.1.0.pt2")
+    assert ("torchroi._roi_align" in str(program.graph)) == (name == "inner-ops")
+    torch.testing.assert_close(program.module()(*arguments), expected)
