@@ -21,10 +21,11 @@ SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-EMULATOR_SOURCES = ("emulator.cpp", "cuda_kernels.cpp", "faulty_kernels.cpp")
-CPU_SOURCES = {"AVX512": "avx512", "AVX2": "avx2"}
+EMULATOR_SOURCES = ("csrc/cuda/**/*.cu", "tests/emulator/*.cpp")
+CPU_SOURCES = ("csrc/cpu/**/*.cpp",)
+VECTOR_BYTES = {"AVX512": 64, "AVX2": 32}
 FLAGS = (
-    "-std=c++17 -fPIC -fvisibility=hidden -ffp-contract=off -fcf-protection=none "
+    "-std=c++20 -fPIC -fvisibility=hidden -ffp-contract=off -fcf-protection=none "
     "-Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-psabi"
 )
 SANITIZER_FLAGS = (
@@ -43,19 +44,23 @@ def sanitizer_environment():
     return {**os.environ, "LD_PRELOAD": preload, "ASAN_OPTIONS": options}
 
 
-def _build(name, sources, flags=""):
-    folder = ROOT / "build" / f"{name}{'-sanitized' * SANITIZED}-torch{torch.__version__}"
+def _build(name, patterns, flags=""):
+    """Builds and loads kernels. They include no torch header, so one build serves every torch."""
+    folder = ROOT / "build" / f"{name}{'-sanitized' * SANITIZED}"
     folder.mkdir(parents=True, exist_ok=True)
+    sources = ["csrc/core/kernel_registry.cpp"]
+    sources += sorted(str(path.relative_to(ROOT)) for glob in patterns for path in ROOT.glob(glob))
+    compiler = os.environ.get("CXX", "g++")
     flags += f" {FLAGS} {SANITIZER_FLAGS if SANITIZED else '-O2'}"
-    flags += f" -I'{HERE}/include' -I'{ROOT}/csrc' -isystem '{Path(torch.__file__).parent}/include'"
-    escaped = str(HERE).replace(" ", "$ ")
+    # Paths are relative so that a compiler cache can serve several checkouts.
+    flags += " -I../../tests/emulator/include -I../../csrc"
     lines = [
         "rule compile",
-        f"  command = g++ {flags} -MMD -MF $out.d -c $in -o $out",
+        f"  command = {compiler} {flags} -MMD -MF $out.d -x c++ -c $in -o $out",
         "  depfile = $out.d",
         "rule link",
-        f"  command = g++ {flags} -shared $in -o $out",
-        *(f"build {source}.o: compile {escaped}/{source}" for source in sources),
+        f"  command = {compiler} {flags} -shared $in -o $out",
+        *(f"build {source}.o: compile ../../{source}" for source in sources),
         "build library.so: link " + " ".join(f"{source}.o" for source in sources),
     ]
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
@@ -75,31 +80,47 @@ def emulator_library():
 
 @functools.cache
 def _cpu_library():
-    name = CPU_SOURCES.get(torch.backends.cpu.get_cpu_capability(), "baseline")
-    return _build(name, ["cpu_kernels.cpp"], f"'-DCPU_KERNELS=\"cpu/{name}.cpp\"'")
+    width = VECTOR_BYTES.get(torch.backends.cpu.get_cpu_capability(), 16)
+    return _build(f"cpu{width}", CPU_SOURCES, f"-DTORCHROI_VECTOR_BYTES={width}")
+
+
+_stand_ins = []
+
+
+def active_library():
+    """The library whose kernels now run for CPU tensors, and so the one to force routes in."""
+    return _stand_ins[-1] if _stand_ins else ctypes.CDLL(torchroi.library_path())
+
+
+def _use_latest_stand_in():
+    """A stand-in also gets fresh tensors full of NaN-like junk, so that an unwritten one shows."""
+    product = ctypes.CDLL(torchroi.library_path())
+    kernels = None
+    if _stand_ins:
+        _stand_ins[-1].torchroi_kernels.restype = ctypes.c_void_p
+        kernels = _stand_ins[-1].torchroi_kernels()
+    product.torchroi_set_cpu_kernels(ctypes.c_void_p(kernels))
+    junk_fill = ctypes.c_bool.in_dll(product, "FLAGS_caffe2_cpu_allocator_do_junk_fill")
+    junk_fill.value = bool(_stand_ins)
 
 
 @contextlib.contextmanager
-def _on_the_cpu(get_backend):
-    """Also fills fresh tensors with NaN-like junk, so that an unwritten output shows."""
-    get_backend.restype = ctypes.c_void_p
-    library = ctypes.CDLL(torchroi.library_path())
-    junk_fill = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_cpu_allocator_do_junk_fill")
-    library.torchroi_set_cpu_backend(ctypes.c_void_p(get_backend()))
-    junk_fill.value = True
+def _on_the_cpu(library):
+    _stand_ins.append(library)
     try:
+        _use_latest_stand_in()
         yield
     finally:
-        junk_fill.value = False
-        library.torchroi_set_cpu_backend(None)
+        _stand_ins.pop()
+        _use_latest_stand_in()
 
 
 def emulated_cuda(schedule="shuffled"):
     """A context in which ops on CPU tensors run the CUDA kernels."""
     emulator_library().set_schedule(SCHEDULES.index(schedule))
-    return _on_the_cpu(emulator_library().emulated_backend)
+    return _on_the_cpu(emulator_library())
 
 
 def sanitized_cpu():
     """A context in which the CPU kernels are sanitized too, if the process is."""
-    return _on_the_cpu(_cpu_library().sanitized_backend) if SANITIZED else contextlib.nullcontext()
+    return _on_the_cpu(_cpu_library()) if SANITIZED else contextlib.nullcontext()

@@ -11,13 +11,13 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
-
-#include "cuda/stream.h"
 
 constexpr size_t kSharedBytes = 48 << 10;
 alignas(16) char torchroi_shared_memory[kSharedBytes + 4096];
 dim3 threadIdx, blockIdx;
+thread_local emulator::HostThread emulator::host_thread;
 
 namespace {
 
@@ -60,13 +60,15 @@ __attribute__((noipa, no_sanitize_address)) void switch_context(Context from, Co
 
 void stop_at(Stop stop, int site) {
   Fiber& fiber = fibers[threadIdx.x];
-  fiber.stop = stop, fiber.site = site;
+  fiber.stop = stop;
+  fiber.site = site;
   switch_context(fiber.resume, scheduler);
 }
 
 __attribute__((no_sanitize_address)) void fiber_main() {
   if (__builtin_setjmp(fibers[threadIdx.x].home) != 0) (*current_kernel)();
-  fibers[threadIdx.x].stop = Stop::Exit, fibers[threadIdx.x].site = 0;
+  fibers[threadIdx.x].stop = Stop::Exit;
+  fibers[threadIdx.x].site = 0;
   jump(scheduler);
 }
 
@@ -135,23 +137,50 @@ void check_limits(const cudaLaunchConfig_t& config) {
   if (block.x == 0 || block.x > kMostThreads || block.x % kWarp || block.y * block.z != 1)
     failure = "bad block size";
   if (config.dynamicSmemBytes > kSharedBytes) failure = "too much shared memory";
-  if (config.stream != torchroi::current_stream()) failure = "not on the current stream";
+}
+
+// As in CUDA, an error is also left pending until cudaGetLastError takes it.
+cudaError_t fail(cudaError_t error, const std::string& reason) {
+  last_failure = reason;
+  emulator::host_thread.pending = error;
+  return error;
 }
 
 }  // namespace
-
-cudaStream_t torchroi::current_stream() {
-  return reinterpret_cast<cudaStream_t>(&device);
-}
 
 const char* cudaGetErrorString(cudaError_t) {
   return last_failure.c_str();
 }
 
+cudaError_t cudaGetLastError() {
+  return std::exchange(emulator::host_thread.pending, cudaSuccess);
+}
+
+cudaError_t cudaGetDevice(int* index) {
+  *index = emulator::host_thread.device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  emulator::host_thread.device = index;
+  return cudaSuccess;
+}
+
+// The emulated machine has a driver for CUDA 12.6 and a card of compute capability 7.0.
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = 12060;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? 7 : 0;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
+  emulator::host_thread.last_stream = stream;
   memset(data, value, bytes);
-  last_failure = "not on the current stream";
-  return stream == torchroi::current_stream() ? cudaSuccess : cudaErrorLaunchFailure;
+  return cudaSuccess;
 }
 
 __attribute__((no_sanitize_address)) void emulated_assert_fail(const char* condition, const char*,
@@ -163,9 +192,11 @@ __attribute__((no_sanitize_address)) void emulated_assert_fail(const char* condi
 cudaError_t emulator::launch(const cudaLaunchConfig_t& config,
                              const std::function<void()>& kernel) {
   const std::lock_guard<std::mutex> lock(device);
+  host_thread.last_stream = config.stream;
+  if (host_thread.launches_fail_with) return fail(host_thread.launches_fail_with, "refused");
   failure.clear();
   check_limits(config);
-  if (!(last_failure = failure).empty()) return cudaErrorLaunchFailure;
+  if (!failure.empty()) return fail(cudaErrorLaunchFailure, failure);
   const unsigned threads = config.blockDim.x;
   for (unsigned thread = 0; thread < threads; ++thread) {
     if (!fibers[thread].stack) start_fiber(thread);
@@ -178,8 +209,7 @@ cudaError_t emulator::launch(const cudaLaunchConfig_t& config,
     if (run_block(threads, config.dynamicSmemBytes)) continue;
     // The fibers' frames are abandoned, with the sanitizer's marks still on them.
     ASAN_UNPOISON_MEMORY_REGION(fibers[0].stack, threads * kStackBytes);
-    last_failure = failure;
-    return cudaErrorLaunchFailure;
+    return fail(cudaErrorLaunchFailure, failure);
   }
   return cudaSuccess;
 }

@@ -1,5 +1,5 @@
-// Small kernels with the mistakes that the emulator must catch.
-#include "cuda/launch.cuh"
+// Small kernels with the mistakes that the emulator must catch, and a way to watch a launch.
+#include "cuda/support/launch.cuh"
 
 namespace torchroi {
 namespace {
@@ -23,17 +23,45 @@ struct PassUp {
   }
 };
 
+// These launches ask a Runtime only for the device and the stream.
+struct Placement final : Runtime {
+  int device;
+  void* current_stream;
+
+  Placement(int device, void* stream) : device(device), current_stream(stream) {}
+  int device_index() const override { return device; }
+  void* stream() const override { return current_stream; }
+  int thread_count() const override { abort(); }
+  void run_in_parallel(int, const std::function<void()>&) override { abort(); }
+  void* allocate_bytes(int64_t) override { abort(); }
+  const int64_t* argsort(void*, DType, int64_t, int64_t) override { abort(); }
+};
+
 }  // namespace
 
+#pragma GCC visibility push(default)
+extern "C" {
+
 // Returns the launch's error, or null.
-extern "C" __attribute__((visibility("default"))) const char* run_faulty_kernel(int* output,
-                                                                                int fault) {
+const char* run_faulty_kernel(int* output, int fault, int device, void* stream) {
+  static std::string message;
   try {
-    launch(PassUp{output, fault}, 1);
+    launch(Placement(device, stream), PassUp{output, fault}, 1);
     return nullptr;
-  } catch (const std::runtime_error&) {
-    return cudaGetErrorString(cudaErrorLaunchFailure);
+  } catch (const std::runtime_error& error) {
+    message = error.what();
+    return message.c_str();
   }
 }
+
+void fill_with_zeros(void* data, int bytes, int device, void* stream) {
+  fill_bytes(Placement(device, stream), data, 0, bytes);
+}
+
+emulator::HostThread* host_thread() {
+  return &emulator::host_thread;
+}
+}
+#pragma GCC visibility pop
 
 }  // namespace torchroi

@@ -151,7 +151,7 @@ struct SettleChunk {
       if (word == warp_index()) {
         const unsigned kept = settle_warp(alive, earlier[word]);
         if (lane_index() == 0) shared.kept[word] = kept;
-        place = total + __popc(kept & lanes_below());
+        place = total + votes_before_lane(kept);
       }
       __syncthreads();
       alive = alive && (earlier[word] & shared.kept[word]) == 0;

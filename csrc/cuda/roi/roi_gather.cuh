@@ -270,7 +270,7 @@ struct GatherTiles {
 #pragma unroll
     for (int i = 0; i < kScansInWarp; ++i) {
       if (reaches[i]) {
-        shared.found[place + __popc(ballots[i] & lanes_below())] =
+        shared.found[place + votes_before_lane(ballots[i])] =
             uint16_t((warp_index() * kScansInWarp + i) * kWarp + lane_index());
       }
       place += __popc(ballots[i]);

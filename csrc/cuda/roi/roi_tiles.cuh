@@ -9,6 +9,21 @@
 namespace torchroi {
 namespace {
 
+// Division as one multiplication, for a dividend whose product with the divisor is under 2^31.
+struct Divisor {
+  int value;
+  unsigned inverse;
+
+  static TORCHROI_DEVICE Divisor of(int value) { return {value, (1u << 31) / value + 1}; }
+
+  // Replaces `number` by the quotient, and returns the remainder.
+  TORCHROI_DEVICE int divide(int& number) const {
+    const int dividend = number;
+    number = int(__umulhi(2 * dividend, inverse));
+    return dividend - number * value;
+  }
+};
+
 // `Rule` provides Problem, Axis, kWidth (channels in a pack), a Cell with their `values`, and:
 //   start(pixel)                        a cell before its first pixel, or with -1 if it has none
 //   add(cell, weight, values, pixel)    the first pass

@@ -1,17 +1,24 @@
-// torch's conversions stand in for CUDA's.
+// CUDA's bfloat16: the upper half of a float.
 #pragma once
 
-#include <c10/util/BFloat16.h>
+#include "cuda_runtime_api.h"
 
-inline c10::BFloat16 __ushort_as_bfloat16(uint16_t bits) {
-  return {bits, c10::BFloat16::from_bits()};
+struct __nv_bfloat16 {
+  uint16_t bits;
+};
+
+inline __nv_bfloat16 __ushort_as_bfloat16(uint16_t bits) {
+  return {bits};
 }
-inline uint16_t __bfloat16_as_ushort(c10::BFloat16 value) {
-  return value.x;
+inline uint16_t __bfloat16_as_ushort(__nv_bfloat16 value) {
+  return value.bits;
 }
-inline float __bfloat162float(c10::BFloat16 value) {
-  return value;
+inline float __bfloat162float(__nv_bfloat16 value) {
+  return emulator::bit_cast<float>(uint32_t(value.bits) << 16);
 }
-inline c10::BFloat16 __float2bfloat16_rn(float value) {
-  return value;
+// Rounds to the nearest, and ties to even.
+inline __nv_bfloat16 __float2bfloat16_rn(float value) {
+  if (value != value) return {0x7fff};
+  const uint32_t bits = emulator::bit_cast<uint32_t>(value);
+  return {uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }

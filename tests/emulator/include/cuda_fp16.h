@@ -1,17 +1,17 @@
-// torch's conversions stand in for CUDA's.
+// The host compiler's half precision stands in for CUDA's.
 #pragma once
 
-#include <c10/util/Half.h>
+#include "cuda_runtime_api.h"
 
-inline c10::Half __ushort_as_half(uint16_t bits) {
-  return {bits, c10::Half::from_bits()};
+inline _Float16 __ushort_as_half(uint16_t bits) {
+  return emulator::bit_cast<_Float16>(bits);
 }
-inline uint16_t __half_as_ushort(c10::Half value) {
-  return value.x;
+inline uint16_t __half_as_ushort(_Float16 value) {
+  return emulator::bit_cast<uint16_t>(value);
 }
-inline float __half2float(c10::Half value) {
+inline float __half2float(_Float16 value) {
   return value;
 }
-inline c10::Half __float2half_rn(float value) {
-  return value;
+inline _Float16 __float2half_rn(float value) {
+  return _Float16(value);
 }

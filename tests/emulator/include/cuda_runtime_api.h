@@ -15,7 +15,17 @@
 #define __builtin_assume(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
+#define CUDART_VERSION 13000
+
+enum cudaError_t {
+  cudaSuccess = 0,
+  cudaErrorInsufficientDriver = 35,
+  cudaErrorCallRequiresNewerDriver = 36,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorUnsupportedPtxVersion = 222,
+  cudaErrorLaunchFailure = 719,
+};
+enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
 using cudaStream_t = struct EmulatedStream*;
 
 struct dim3 {
@@ -33,6 +43,20 @@ extern dim3 threadIdx, blockIdx;
 
 namespace emulator {
 
+template <class To, class From>
+To bit_cast(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+// The state that the CUDA runtime keeps for each host thread, and hooks for tests.
+struct HostThread {
+  int device = 0;
+  cudaError_t pending = cudaSuccess;
+  cudaStream_t last_stream = nullptr;
+  cudaError_t launches_fail_with = cudaSuccess;
+};
+extern thread_local HostThread host_thread;
+
 cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
 
 // `site` tells calls apart, so that threads which meet at different ones are caught.
@@ -43,6 +67,11 @@ const uint64_t* exchange(unsigned mask, uint64_t value, int site);
 }  // namespace emulator
 
 const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaGetLastError();
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDriverGetVersion(int* version);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
 
 template <class... Parameters, class... Arguments>
