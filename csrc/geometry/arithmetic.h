@@ -78,6 +78,11 @@ TORCHROI_INLINE V ratio_or_zero(const V& numerator, const V& denominator) {
   return when(denominator != V{}, numerator / choose(denominator == V{}, splat<V>(1), denominator));
 }
 
+template <class V>
+TORCHROI_INLINE V rounded_to_float32(V value) {
+  return V(float(value));
+}
+
 // Marks a value that derivatives treat as a constant.
 template <class V>
 TORCHROI_INLINE V held_constant(const V& value) {

@@ -19,9 +19,10 @@ struct Box {
 template <class V>
 TORCHROI_INLINE Box<V> make_box(const V& x1, const V& y1, const V& x2, const V& y2,
                                 IouKind kind = IouKind::Plain) {
-  const V width = x2 - x1, height = y2 - y1;
-  return {
-      x1, y1, x2, y2, width * height, kind == IouKind::Complete ? ratio_angle(width, height) : V{}};
+  const V width = x2 - x1;
+  const V height = y2 - y1;
+  const V angle = kind == IouKind::Complete ? ratio_angle(width, height) : V{};
+  return {x1, y1, x2, y2, width * height, angle};
 }
 
 template <class T>
@@ -33,13 +34,18 @@ TORCHROI_INLINE Box<T> read_box(const void* boxes, int64_t index, IouKind kind =
 template <class T>
 TORCHROI_INLINE void write_box(void* boxes, int64_t index, const Box<T>& box) {
   T* corners = static_cast<T*>(boxes) + 4 * index;
-  corners[0] = box.x1, corners[1] = box.y1, corners[2] = box.x2, corners[3] = box.y2;
+  corners[0] = box.x1;
+  corners[1] = box.y1;
+  corners[2] = box.x2;
+  corners[3] = box.y2;
 }
 
 template <class V>
 TORCHROI_INLINE void add_corners(Box<V>& sum, const Box<V>& term) {
-  sum.x1 = sum.x1 + term.x1, sum.y1 = sum.y1 + term.y1;
-  sum.x2 = sum.x2 + term.x2, sum.y2 = sum.y2 + term.y2;
+  sum.x1 = sum.x1 + term.x1;
+  sum.y1 = sum.y1 + term.y1;
+  sum.x2 = sum.x2 + term.x2;
+  sum.y2 = sum.y2 + term.y2;
 }
 
 template <class V>
@@ -140,21 +146,26 @@ TORCHROI_INLINE void add_iou_gradient(const Box<V>& a, const Box<V>& b, IouKind 
   const Overlap<V> overlap(a, b);
   const V iou = overlap.iou();
   const V per_union = upstream / overlap.divisor();
-  V by_union = -(per_union * iou), by_hull_width{}, by_hull_height{};
+  V by_union = -(per_union * iou);
+  V by_hull_width{};
+  V by_hull_height{};
   if (kind != IouKind::Plain) {
     const Extent<V> hull = enclosure(a, b);
     if (kind == IouKind::Generalized) {
       const V per_hull = ratio_or_zero(upstream, hull.area());
       const V by_hull = -(per_hull * ratio_or_zero(overlap.union_area, hull.area()));
       by_union = by_union + per_hull;
-      by_hull_width = by_hull * hull.height, by_hull_height = by_hull * hull.width;
+      by_hull_width = by_hull * hull.height;
+      by_hull_height = by_hull * hull.width;
     } else {
       const CentreOffset<V> offset(a, b);
       const V diagonal = hull.squared_diagonal() + eps;
       const V per_diagonal = ratio_or_zero(upstream, diagonal);
       const V by_side = per_diagonal * ratio_or_zero(offset.squared(), diagonal) * Scalar<V>(2);
-      by_hull_width = by_side * hull.width, by_hull_height = by_side * hull.height;
-      const V dx = per_diagonal * offset.x, dy = per_diagonal * offset.y;
+      by_hull_width = by_side * hull.width;
+      by_hull_height = by_side * hull.height;
+      const V dx = per_diagonal * offset.x;
+      const V dy = per_diagonal * offset.y;
       add_corners(grad_a, Box<V>{-dx, -dy, -dx, -dy, V{}, V{}});
       add_corners(grad_b, Box<V>{dx, dy, dx, dy, V{}, V{}});
     }
@@ -162,9 +173,11 @@ TORCHROI_INLINE void add_iou_gradient(const Box<V>& a, const Box<V>& b, IouKind 
   if (kind == IouKind::Complete) {
     const Aspect<V> aspect(a, b, iou, eps);
     const V by_angle = upstream * aspect.weight * aspect.slope;
-    grad_a.angle = grad_a.angle - by_angle, grad_b.angle = grad_b.angle + by_angle;
+    grad_a.angle = grad_a.angle - by_angle;
+    grad_b.angle = grad_b.angle + by_angle;
   }
-  grad_a.area = grad_a.area + by_union, grad_b.area = grad_b.area + by_union;
+  grad_a.area = grad_a.area + by_union;
+  grad_b.area = grad_b.area + by_union;
   const Extent<V>& common = overlap.common;
   const V by_width = when(common.width > V{}, (per_union - by_union) * common.height);
   const V by_height = when(common.height > V{}, (per_union - by_union) * common.width);
@@ -174,13 +187,96 @@ TORCHROI_INLINE void add_iou_gradient(const Box<V>& a, const Box<V>& b, IouKind 
   credit_edges(a.y2, b.y2, by_height, by_hull_height, grad_a.y2, grad_b.y2);
 }
 
-// Moves the derivatives by area and angle onto the corners.
+// Note [Gradients of tiny boxes]
+// The gradient for a side of 1e-20 is about 1e20, but on the way it divides by an area of 1e-40,
+// which overflows float32. So where a denominator is tiny, the numerators are scaled down first and
+// the result up afterwards. The scale is a power of two, and elsewhere 1, so it rounds nothing.
+constexpr double kTinySide = 0x1p-30;
+constexpr double kTinyArea = kTinySide * kTinySide;
+
 template <class V>
-TORCHROI_INLINE Box<V> fold_gradient(const Box<V>& box, const Box<V>& grad) {
-  const V width = box.x2 - box.x1, height = box.y2 - box.y1;
-  const V turn = ratio_or_zero(grad.angle, width * width + height * height);
-  const V dx = (grad.area + turn) * height, dy = (grad.area - turn) * width;
+TORCHROI_INLINE auto is_tiny(const V& denominator) {
+  return (denominator > V{}) & (denominator < splat<V>(Scalar<V>(kTinyArea)));
+}
+
+template <class V>
+struct Rescaling {
+  V down, up;
+
+  template <class Mask>
+  TORCHROI_INLINE explicit Rescaling(const Mask& tiny)
+      : down(choose(tiny, splat<V>(Scalar<V>(kTinyArea)), splat<V>(1))),
+        up(choose(tiny, splat<V>(Scalar<V>(1 / kTinyArea)), splat<V>(1))) {}
+};
+
+// Whether `add_iou_gradient` is safe with this box, whatever the other: no denominator is smaller
+// than its area. For other boxes, use `iou_gradients`.
+template <class T>
+TORCHROI_INLINE bool has_no_tiny_side(const Box<T>& box) {
+  return box.x2 - box.x1 >= T(kTinySide) && box.y2 - box.y1 >= T(kTinySide);
+}
+
+template <class V>
+TORCHROI_INLINE V squared_diagonal(const Box<V>& box) {
+  const V width = box.x2 - box.x1;
+  const V height = box.y2 - box.y1;
+  return width * width + height * height;
+}
+
+template <class V>
+TORCHROI_INLINE auto has_tiny_denominator(const Box<V>& a, const Box<V>& b, IouKind kind,
+                                          Scalar<V> eps) {
+  const auto tiny_union = is_tiny(Overlap<V>(a, b).union_area);
+  if (kind == IouKind::Plain) return tiny_union;
+  const Extent<V> hull = enclosure(a, b);
+  if (kind == IouKind::Generalized) return tiny_union | is_tiny(hull.area());
+  const auto tiny_so_far = tiny_union | is_tiny(hull.squared_diagonal() + eps);
+  if (kind == IouKind::Distance) return tiny_so_far;
+  return tiny_so_far | is_tiny(squared_diagonal(a)) | is_tiny(squared_diagonal(b));
+}
+
+// Moves the derivatives by area and angle onto the corners, multiplying those two by `up`.
+template <class V>
+TORCHROI_INLINE Box<V> fold_scaled(const Box<V>& box, const Box<V>& grad, IouKind kind,
+                                   const V& up) {
+  const V turn = kind == IouKind::Complete ? ratio_or_zero(grad.angle, squared_diagonal(box)) : V{};
+  const V dx = (grad.area + turn) * ((box.y2 - box.y1) * up);
+  const V dy = (grad.area - turn) * ((box.x2 - box.x1) * up);
   return {grad.x1 - dx, grad.y1 - dy, grad.x2 + dx, grad.y2 + dy, V{}, V{}};
+}
+
+// The gradient by a box's corners, from what `add_iou_gradient` has summed for it. The default kind
+// suits every kind; naming another saves a division.
+template <class V>
+TORCHROI_INLINE Box<V> fold_gradient(const Box<V>& box, Box<V> grad,
+                                     IouKind kind = IouKind::Complete) {
+  if (kind != IouKind::Complete) return fold_scaled(box, grad, kind, splat<V>(1));
+  const Rescaling<V> scale(is_tiny(squared_diagonal(box)));
+  grad.area = grad.area * scale.down;
+  grad.angle = grad.angle * scale.down;
+  return fold_scaled(box, grad, kind, scale.up);
+}
+
+template <class V>
+TORCHROI_INLINE Box<V> scale_corners(const Box<V>& box, const V& factor) {
+  return {box.x1 * factor, box.y1 * factor, box.x2 * factor, box.y2 * factor, box.area, box.angle};
+}
+
+template <class V>
+struct PairGradients {
+  Box<V> by_a, by_b;
+};
+
+// `upstream` times the derivatives of `iou_value` by both boxes' corners, for boxes of any size.
+template <class V>
+TORCHROI_INLINE PairGradients<V> iou_gradients(const Box<V>& a, const Box<V>& b, IouKind kind,
+                                               Scalar<V> eps, const V& upstream) {
+  const Rescaling<V> scale(has_tiny_denominator(a, b, kind, eps));
+  Box<V> by_a{};
+  Box<V> by_b{};
+  add_iou_gradient(a, b, kind, eps, upstream * scale.down, by_a, by_b);
+  return {fold_scaled(a, scale_corners(by_a, scale.up), kind, scale.up),
+          fold_scaled(b, scale_corners(by_b, scale.up), kind, scale.up)};
 }
 
 }  // namespace

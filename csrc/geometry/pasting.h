@@ -23,7 +23,7 @@ template <class T>
 struct PasteAxis {
   T origin, length;
   int cells, padding;  // `length` spans the cells and, on each side, the padding
-  Span reach;          // pixels outside it are 0
+  Span reach;          // no pixel outside it touches the mask
 
   static TORCHROI_INLINE PasteAxis aligned(T low, T high, int cells, int pixels) {
     const T length = high - low;
@@ -34,8 +34,10 @@ struct PasteAxis {
 
   // torchvision pads the mask by a cell, grows the box to match and truncates it to whole pixels.
   static TORCHROI_INLINE PasteAxis legacy(T low, T high, T growth, int cells, int pixels) {
-    const T centre = (high + low) * T(0.5), half = (high - low) * T(0.5) * growth;
-    const T first = std::trunc(centre - half), last = std::trunc(centre + half);
+    const T centre = (high + low) * T(0.5);
+    const T half = (high - low) * T(0.5) * growth;
+    const T first = std::trunc(centre - half);
+    const T last = std::trunc(centre + half);
     if (!is_finite(last - first)) return {0, 1, cells, 1, {0, 0}};
     return {first, maximum(last - first + 1, T(1)), cells, 1, clipped(first, last + 1, pixels)};
   }
@@ -51,6 +53,10 @@ struct PasteAxis {
     const T cell = std::floor(position);
     return {int(cell), position - cell};
   }
+
+  // Whether any cell of the mask has weight in the tap. Unless one has on both axes, the pixel is
+  // left as background: comparing its 0 with a threshold could make it true.
+  TORCHROI_INLINE bool touches_mask(MaskTap<T> tap) const { return tap.cell != cells; }
 };
 
 template <class T>
@@ -59,7 +65,8 @@ struct PastedMask {
   PasteAxis<T> y, x;
 
   TORCHROI_INLINE PastedMask(const PasteProblem& problem, int64_t index) {
-    const int rows = problem.mask_height, columns = problem.mask_width;
+    const int rows = problem.mask_height;
+    const int columns = problem.mask_width;
     const T* box = static_cast<const T*>(problem.boxes) + 4 * index;
     cells = static_cast<const T*>(problem.masks) + index * rows * columns;
     if (problem.aligned) {

@@ -58,12 +58,20 @@ struct Decay {
   }
 };
 
+// An IoU or a threshold as matching compares and stores it. Wide integer boxes need float64
+// arithmetic, but must match as their float32 IoU matrix would.
+template <class V>
+TORCHROI_INLINE V as_matched(const MatchProblem& problem, const V& value) {
+  return problem.round_to_float32 ? rounded_to_float32(value) : value;
+}
+
+// The best truth's index, -1 below the low threshold, or -2 between the two.
 template <class T>
 TORCHROI_INLINE int64_t match_label(const MatchProblem& problem, int64_t best_truth, T best_iou,
                                     bool promoted) {
   if (problem.truth_count == 0) return -1;
-  if (promoted || best_iou >= T(problem.high_threshold)) return best_truth;
-  return best_iou < T(problem.low_threshold) ? -1 : -2;
+  if (promoted || best_iou >= as_matched(problem, T(problem.high_threshold))) return best_truth;
+  return best_iou < as_matched(problem, T(problem.low_threshold)) ? -1 : -2;
 }
 
 }  // namespace

@@ -150,13 +150,22 @@ void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile&
                     (tile.first_row + row) * backward.row_stride + tile.first_column * stride;
     const BoxLanes<T> a = in_every_lane(boxes.row(row));
     BoxLanes<T> by_row{};
-    for (int i = 0; i < vectors; ++i) {
-      // Spare lanes get a zero upstream gradient, and so add nothing to the row's.
-      const Vec<T> upstream =
-          load<T>(grad + i * kLanes<T> * stride, columns - i * kLanes<T>, stride);
-      add_iou_gradient(a, boxes.columns[i], kind, eps, upstream, by_row, by_column[i]);
+    // Spare lanes get a zero upstream gradient, and so add nothing to the row's.
+    const auto upstream = [&](int i) {
+      return load<T>(grad + i * kLanes<T> * stride, columns - i * kLanes<T>, stride);
+    };
+    if (has_no_tiny_side(boxes.row(row))) {
+      for (int i = 0; i < vectors; ++i) {
+        add_iou_gradient(a, boxes.columns[i], kind, eps, upstream(i), by_row, by_column[i]);
+      }
+    } else {
+      for (int i = 0; i < vectors; ++i) {
+        const auto [by_a, by_b] = iou_gradients(a, boxes.columns[i], kind, eps, upstream(i));
+        add_corners(by_row, by_a);
+        add_corners(by_column[i], by_b);
+      }
     }
-    const BoxLanes<T> folded = fold_gradient(a, by_row);
+    const BoxLanes<T> folded = fold_gradient(a, by_row, kind);
     constexpr Reduction kSum = Reduction::Sum;
     write_box(row_grads, tile.batch * problem.rows + tile.first_row + row,
               Box<T>{reduce_lanes<kSum>(folded.x1), reduce_lanes<kSum>(folded.y1),
@@ -164,7 +173,7 @@ void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile&
   }
   for (int i = 0; i < vectors; ++i) {
     store_boxes<T>(column_grads, tile.batch * problem.columns + tile.first_column + i * kLanes<T>,
-                   columns - i * kLanes<T>, fold_gradient(boxes.columns[i], by_column[i]));
+                   columns - i * kLanes<T>, fold_gradient(boxes.columns[i], by_column[i], kind));
   }
 }
 
@@ -177,11 +186,10 @@ void iou_backward(const IouBackwardProblem& backward, Runtime& runtime) {
         problem, runtime, threads,
         [&](int64_t first, int64_t count, const BoxLanes<T>& a, const BoxLanes<T>& b) {
           const T* grad = static_cast<const T*>(backward.grad) + first * backward.batch_stride;
-          BoxLanes<T> by_a{}, by_b{};
-          add_iou_gradient(a, b, problem.kind, T(problem.eps),
-                           load<T>(grad, count, backward.batch_stride), by_a, by_b);
-          store_boxes<T>(backward.grad1, first, count, fold_gradient(a, by_a));
-          store_boxes<T>(backward.grad2, first, count, fold_gradient(b, by_b));
+          const Vec<T> upstream = load<T>(grad, count, backward.batch_stride);
+          const auto [by_a, by_b] = iou_gradients(a, b, problem.kind, T(problem.eps), upstream);
+          store_boxes<T>(backward.grad1, first, count, by_a);
+          store_boxes<T>(backward.grad2, first, count, by_b);
         });
   }
   const IouTiles tiles(problem);

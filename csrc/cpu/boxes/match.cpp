@@ -71,7 +71,7 @@ class Matcher {
     const BoxLanes<T> lanes = truth_lanes(truth);
     Vec<T> peak{};
     for (int i = 0; i < vectors; ++i) {
-      const Vec<T> iou = plain_iou(lanes, boxes[i]);
+      const Vec<T> iou = as_matched(problem_, plain_iou(lanes, boxes[i]));
       best_truth[i] = choose(iou > best_iou[i], splat<IntVec<T>>(truth), best_truth[i]);
       best_iou[i] = choose(iou > best_iou[i], iou, best_iou[i]);
       peak = choose(iou > peak, iou, peak);
@@ -103,7 +103,8 @@ class Matcher {
       if (peaks[truth] == 0 || peaks[truth] < highest[truth]) continue;
       const BoxLanes<T> lanes = truth_lanes(truth);
       for (int i = 0; i < vectors; ++i) {
-        promoted[i] |= lanes_above<true>(plain_iou(lanes, boxes[i]), splat<Vec<T>>(highest[truth]));
+        promoted[i] |= lanes_above<true>(as_matched(problem_, plain_iou(lanes, boxes[i])),
+                                         splat<Vec<T>>(highest[truth]));
       }
     }
     for (int i = 0; i < vectors; ++i) {

@@ -8,16 +8,26 @@
 namespace torchroi {
 namespace {
 
+// Taps rise with the pixel, so those that touch the mask are consecutive.
+template <class T>
+Span pixels_touching(const PasteAxis<T>& axis) {
+  Span pixels = axis.reach;
+  while (!pixels.empty() && !axis.touches_mask(axis.tap(pixels.begin))) ++pixels.begin;
+  while (!pixels.empty() && !axis.touches_mask(axis.tap(pixels.end - 1))) --pixels.end;
+  return pixels;
+}
+
 template <class T>
 class Paster {
  public:
   template <class S>
   void paste(const PasteProblem& problem, int64_t index, S* plane) {
-    constexpr bool kBinary = std::is_same_v<S, uint8_t>;
+    constexpr bool kBinary = std::is_same_v<S, Bool>;
     const T threshold = T(problem.threshold);
     const int64_t stride = problem.width;
     const PastedMask<T> mask(problem, index);
-    const Span rows = mask.y.reach, columns = mask.x.reach;
+    const Span rows = pixels_touching(mask.y);
+    const Span columns = pixels_touching(mask.x);
     if (rows.empty() || columns.empty()) return;
     const int width = columns.size();
     MaskTap<T>* taps = taps_.reserve(width);

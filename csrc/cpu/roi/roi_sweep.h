@@ -158,7 +158,7 @@ class RoiSweep {
     void* pixels = pixel_address(map, place.image, task.channels.first, 0, 0);
     visit_storage<T>(pixels, map.dtype, [&](auto* origin) {
       using S = std::decay_t<decltype(*origin)>;
-      if constexpr (std::is_same_v<S, T> || (std::is_enum_v<S> && sizeof(T) == 4)) {
+      if constexpr (std::is_same_v<S, T> || (kIsHalf<S> && sizeof(T) == 4)) {
         for (int64_t i = task.begin; i < task.end; ++i) {
           for (int64_t done = 0; done < task.channels.count; done += kBlockChannels<T>) {
             const Channels block{task.channels.first + done,

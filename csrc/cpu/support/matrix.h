@@ -157,7 +157,7 @@ void store_columns(const Vec<T>* source, const Matrix matrix) {
     }
   };
   if (matrix.dtype == DType::Int32) return store_all(static_cast<int32_t*>(matrix.data));
-  visit_storage<T>(matrix.data, matrix.dtype, store_all);
+  visit_floats<T>(matrix.data, matrix.dtype, store_all);
 }
 
 // Fetches a small, dense matrix in steps, so that the wait for memory overlaps other work.

@@ -56,6 +56,14 @@ TORCHROI_INLINE Vec<double> maximum(Vec<double> a, Vec<double> b) {
 }
 #endif
 
+TORCHROI_INLINE Vec<float> rounded_to_float32(Vec<float> values) {
+  return values;
+}
+TORCHROI_INLINE Vec<double> rounded_to_float32(Vec<double> values) {
+  using Floats = VecLike<float, double>;
+  return __builtin_convertvector(__builtin_convertvector(values, Floats), Vec<double>);
+}
+
 template <class V>
 TORCHROI_INLINE V multiply_add(V a, V b, V sum) {
 #if TORCHROI_VECTOR_BYTES > 16

@@ -120,6 +120,8 @@ TORCHROI_INLINE Vec<T> decode(VecLike<Bits<S>, T> raw) {
     return __builtin_convertvector((VecLike<float, T>)(zero_extend<T>(raw) << 16), Vec<T>);
   } else if constexpr (std::is_same_v<S, uint8_t>) {
     return __builtin_convertvector((VecLike<int32_t, T>)zero_extend<T>(raw), Vec<T>);
+  } else if constexpr (std::is_same_v<S, Bool>) {
+    return minimum(decode<T, uint8_t>(raw), splat<Vec<T>>(1));
   } else {
     return __builtin_convertvector(raw, Vec<T>);
   }
@@ -136,7 +138,7 @@ TORCHROI_INLINE VecLike<Bits<S>, T> encode(Vec<T> values) {
     return narrow_bfloat16<T>(__builtin_convertvector(values, Floats));
   } else if constexpr (std::is_same_v<S, int32_t>) {
     return __builtin_convertvector(IntVec<T>(values), Raw);
-  } else if constexpr (std::is_same_v<S, uint8_t>) {
+  } else if constexpr (sizeof(S) == 1) {
     using Words = VecLike<int32_t, T>;
     return __builtin_convertvector(__builtin_convertvector(values, Words), Raw);
   } else {
@@ -181,6 +183,8 @@ TORCHROI_INLINE T load_one(const S* source) {
 #else
     return load<T>(source, 1)[0];
 #endif
+  } else if constexpr (std::is_same_v<S, Bool>) {
+    return T(*source != Bool{});
   } else {
     return T(*source);
   }
