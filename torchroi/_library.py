@@ -51,7 +51,9 @@ def _build(library: Path) -> None:
         errors="replace",
     )
     if result.returncode != 0:
-        raise ImportError(f"torchroi did not compile for torch {torch.__version__}:\n{result.stdout}")
+        raise ImportError(
+            f"torchroi did not compile for torch {torch.__version__}:\n{result.stdout}"
+        )
 
 
 def _cached_library() -> Path:
@@ -76,6 +78,10 @@ def _cached_library() -> Path:
 
 def _load() -> Path:
     _op_layer.require_torch(torch.__version__)
+    earlier_build = Path(__file__).with_name("_C.so")
+    if earlier_build.exists():
+        torch.ops.load_library(earlier_build)
+        return earlier_build
     if not (_op_layer.COMPILED / "build_id").exists():
         raise ImportError(
             f"{Path(__file__).parent} has not been built. Import an installed torchroi from outside "
