@@ -1,19 +1,20 @@
 // The autograd plumbing of every op, in the form of PyTorch's generated code: redispatch, record a
 // Node, set the tangents. That form alone serves torch.func, forward mode and compiled autograd.
+#include "core/autograd.h"
+
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
-
-#include "core/registration.h"
 
 namespace torchroi {
 namespace {
 
 namespace compiled = torch::dynamo::autograd;
 using torch::autograd::isFwGradDefined;
-using Needs = Derivative::Needs;
+using Names = std::vector<std::string_view>;
 
 // Without a derivative, `name` is the message to raise.
 struct Rule {
@@ -26,31 +27,37 @@ struct Rule {
   }
 };
 
-bool any_defined(const Tensors& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& t) { return t.defined(); });
-}
-
-Tensors run_backward(Rule rule, const Values& constants, const Tensors& tensors,
-                     const Tensors& grads, const Needs& needs) {
-  if (!any_defined(grads)) return Tensors(needs.size());
-  return rule.get().backward(with_tensors(constants, tensors), grads, needs);
+// `inputs` names the op's tensors, with lists flattened. The result has a gradient for each.
+Tensors run_backward(Rule rule, const Arguments& saved, const Tensors& grads, const Names& inputs,
+                     const Needs& needs) {
+  Tensors flat;
+  const Arguments gradients =
+      any_defined(grads) ? rule.get().backward(saved, grads, needs) : Arguments();
+  while (flat.size() < inputs.size()) {
+    const std::string_view name = inputs[flat.size()];
+    Tensors own = gradients.tensors(name);
+    own.resize(std::count(inputs.begin(), inputs.end(), name));
+    flat.insert(flat.end(), own.begin(), own.end());
+  }
+  return flat;
 }
 
 class Backward final : public torch::autograd::Node {
  public:
   explicit Backward(Rule rule) : rule_(rule) {}
 
-  void save(const Values& values) {
-    const Tensors tensors = tensors_in(values);
+  void save(Names inputs, const Arguments& saved) {
+    const Tensors tensors = saved.all_tensors();
     for (const Tensor& tensor : tensors) tensors_.emplace_back(tensor, /*is_output=*/false);
-    constants_ = with_tensors(values, Tensors(tensors.size()));
+    constants_ = saved.with_all_tensors(Tensors(tensors.size()));
+    inputs_ = std::move(inputs);
   }
 
   std::string name() const override { return rule_.derivative ? rule_.name : "NotImplemented"; }
 
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    return run_backward(rule_, constants_, unpack(), grads, needs());
+    return run_backward(rule_, constants_.with_all_tensors(unpack()), grads, inputs_, needs());
   }
 
   void release_variables() override {
@@ -61,17 +68,18 @@ class Backward final : public torch::autograd::Node {
   void compiled_args(compiled::CompiledNodeArgs& key) const override {
     key.collect(std::string(rule_.name));
     key.collect(tensors_, /*is_output=*/false);
-    for (const c10::IValue& value : constants_) {
-      if (!value.isTensor()) key.collect(value, /*nested=*/true);
+    for (const c10::IValue& value : constants_.values()) {
+      if (!value.isTensor() && !value.isTensorList()) key.collect(value, /*nested=*/true);
     }
   }
 
   Tensors apply_with_saved(const Tensors& grads, compiled::SwapSavedVariables& swap) override {
     swap.before(tensors_);
     const Tensors tensors = unpack();
-    const auto function = [rule = rule_, constants = constants_, needs = needs()](
+    const auto function = [rule = rule_, constants = constants_, inputs = inputs_, needs = needs()](
                               const Tensors& grads, const Values& saved) {
-      return run_backward(rule, constants, tensors_in(saved), grads, needs);
+      return run_backward(rule, constants.with_all_tensors(tensors_in(saved)), grads, inputs,
+                          needs);
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::string bound =
@@ -95,13 +103,16 @@ class Backward final : public torch::autograd::Node {
   }
 
   Needs needs() const {
-    Needs needs(num_outputs());
-    for (size_t i = 0; i < needs.size(); ++i) needs[i] = task_should_compute_output(i);
+    Needs needs;
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (task_should_compute_output(i)) needs.names.push_back(inputs_[i]);
+    }
     return needs;
   }
 
   Rule rule_;
-  Values constants_;
+  Names inputs_;
+  Arguments constants_;  // what was saved, with undefined tensors in place of `tensors_`
   std::vector<torch::autograd::SavedVariable> tensors_;
 };
 
@@ -126,7 +137,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     const bool reverse = torch::autograd::compute_requires_grad(inputs);
     const bool forward = std::any_of(inputs.begin(), inputs.end(),
                                      [](const Tensor& t) { return isFwGradDefined(t); });
-    const Values arguments = reverse || forward ? passed.vec() : Values();
+    const Arguments arguments = reverse || forward ? Arguments(op.schema(), passed) : Arguments();
     {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
@@ -142,27 +153,30 @@ class AutogradKernel final : public c10::OperatorKernel {
   }
 
  private:
-  void record(const Values& arguments, const Tensors& inputs, const Tensors& outputs,
+  void record(const Arguments& arguments, const Tensors& inputs, const Tensors& outputs,
               const Tensors& floating) const {
     const auto node = make_node(rule_);
     node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+    Names names = arguments.tensor_names();
     Needs needs;
-    for (const Tensor& input : inputs) needs.push_back(input.requires_grad());
-    if (rule_.derivative) {
-      static_cast<Backward&>(*node).save(rule_.derivative->save(arguments, outputs, needs));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i].requires_grad()) needs.names.push_back(names[i]);
     }
+    static_cast<Backward&>(*node).save(
+        std::move(names),
+        rule_.derivative ? rule_.derivative->save(arguments, outputs, needs) : Arguments());
     torch::autograd::set_history(floating, node);
   }
 
-  void set_tangents(const Values& arguments, const Tensors& inputs, const Tensors& outputs,
+  void set_tangents(const Arguments& arguments, const Tensors& inputs, const Tensors& outputs,
                     const Tensors& floating) const {
     Tensors primals, tangents;
     for (const Tensor& input : inputs) {
       tangents.push_back(input._fw_grad(/*level=*/0));
       primals.push_back(tangents.back().defined() ? input._fw_primal(/*level=*/0) : input);
     }
-    const Tensors results =
-        rule_.get().forward(with_tensors(arguments, primals), outputs, tangents);
+    const Tensors results = rule_.get().forward(arguments.with_all_tensors(primals), outputs,
+                                                arguments.with_all_tensors(tangents));
     for (size_t i = 0; i < floating.size(); ++i) {
       floating[i]._set_fw_grad(results[i], /*level=*/0, /*is_inplace_op=*/false);
     }
@@ -185,8 +199,8 @@ torch::CppFunction no_derivative(const char* message) {
   return kernel_for({message, nullptr});
 }
 
-Values save_arguments(ValuesRef arguments, const Tensors&, const Needs&) {
-  return arguments.vec();
+bool any_defined(const Tensors& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& t) { return t.defined(); });
 }
 
 bool needs_derivative(std::initializer_list<Tensor> inputs) {

@@ -13,6 +13,21 @@ constexpr int64_t kMaxBoxes = int64_t(1) << 30;
 // float32 holds every whole number up to here.
 constexpr int64_t kMaxSide = int64_t(1) << 24;
 
+// Thresholds are Scalars, so that compiled code can read them from a tensor. While it is being
+// traced their values are unknown, as are those of symbolic sizes; the real call checks them.
+inline std::optional<double> known(const at::Scalar& number) {
+  return number.isSymbolic() ? std::nullopt : std::optional(number.toDouble());
+}
+inline std::optional<double> known(const std::optional<at::Scalar>& number) {
+  return number ? known(*number) : std::nullopt;
+}
+
+inline std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+  return lower;
+}
+
 // Checks the arguments of one op, and names it in every message.
 class Checker {
  public:
@@ -85,11 +100,29 @@ class Checker {
             least ? "1 to 2^24 in height and width" : "0 to 2^24 in height and width", sides);
   }
 
-  void number(const char* name, double value) const {
-    require(!std::isnan(value), name, "a number", "NaN");
+  void number(const char* name, std::optional<double> value) const {
+    require(!std::isnan(value.value_or(0)), name, "a number", "NaN");
+  }
+
+  // `indices` holds numbers from 0 to `count` - 1, so its dtype must have each of them.
+  void can_index(const char* name, const Tensor& indices, int64_t count, const char* what) const {
+    // A count past kMaxSide is refused where it is, with a message of its own.
+    TORCH_CHECK(std::min(count, kMaxSide) <= most_indexed(indices.scalar_type()), op_, ": ", name,
+                " must have a dtype that holds the index of each of the ", count, " ", what,
+                " exactly, such as float32, got ", indices.scalar_type());
   }
 
  private:
+  static int64_t most_indexed(at::ScalarType dtype) {
+    if (dtype == at::kBool) return 2;
+    if (dtype == at::kHalf) return 2048;
+    if (dtype == at::kBFloat16) return 256;
+    if (c10::isFloat8Type(dtype))
+      return dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e4m3fnuz ? 16 : 8;
+    const size_t bytes = c10::elementSize(dtype);
+    return bytes > 2 ? kMaxSide : int64_t(1) << (8 * bytes - c10::isSignedType(dtype));
+  }
+
   std::string_view op_;
   const char* first_name_;
   const Tensor& first_;

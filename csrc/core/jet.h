@@ -5,6 +5,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
 #include "geometry/arithmetic.h"
@@ -102,7 +103,11 @@ inline Jet ratio_angle(const Jet& y, const Jet& x) {
   const Jet rise = choose(x < Jet{}, -y, y);
   const Jet run = choose((x == Jet{}) & (y == Jet{}), splat<Jet>(1), choose(x < Jet{}, -x, x));
   const at::Tensor turn = sum_of(scaled(rise.tangent, run.value), scaled(run.tangent, -rise.value));
-  return {rise.value.atan2(run.value), scaled(turn, (run * run + rise * rise).value.reciprocal())};
+  // torch's vector and scalar atan2 round differently, and the thread count decides which elements
+  // get which. Interleaved operands all get the scalar one.
+  const at::Tensor both = at::stack({rise.value, run.value}, -1);
+  return {both.select(-1, 0).atan2(both.select(-1, 1)),
+          scaled(turn, (run * run + rise * rise).value.reciprocal())};
 }
 
 }  // namespace

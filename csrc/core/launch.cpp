@@ -4,121 +4,134 @@
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <sys/mman.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
+#include <cstring>
+#include <mutex>
 
 namespace torchroi {
 namespace {
 
-std::atomic<const Backend*> cpu_override{nullptr};
+std::atomic<const RegisteredKernel*> other_cpu_kernels{nullptr};
 
 // torch's own choice, so that ATEN_CPU_CAPABILITY governs both.
-const Backend& native_cpu_backend() {
-#ifdef __x86_64__
+Target cpu_target() {
   const std::string capability = at::get_cpu_capability();
-  if (capability == "AVX512") return avx512_backend();
-  if (capability == "AVX2") return avx2_backend();
-#endif
-  return baseline_backend();
+  if (capability == "AVX512") return Target::Avx512;
+  return capability == "AVX2" ? Target::Avx2 : Target::Baseline;
 }
 
-const Backend& backend_for(std::string_view op, at::Device device) {
-  if (device.is_cpu()) {
-    static const Backend& native = native_cpu_backend();
-    const Backend* other = cpu_override;
-    return other ? *other : native;
+const RegisteredKernel* find_kernel(const RegisteredKernel* kernel, const char* problem,
+                                    std::optional<Target> target) {
+  for (; kernel; kernel = kernel->next) {
+    if (strcmp(kernel->problem, problem) == 0 && (!target || kernel->target == target)) break;
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(device.is_cuda(), op,
-                              ": tensors must be on the CPU or a CUDA device, got ", device);
-#ifdef TORCHROI_WITH_CUDA
-  return cuda_backend();
-#else
-  TORCH_CHECK(false, op, ": got tensors on ", device, ", but torchroi was built without CUDA. ",
-              "With a CUDA toolkit installed, run in torchroi's source folder: ",
-              "FORCE_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir .");
-#endif
+  return kernel;
 }
 
-// Faulting a large output in by 4 KB pages takes longer than computing it.
-void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (tensor.nbytes() < 2 * kHugePage) return;
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(tensor.data_ptr());
-  const uintptr_t first = (begin + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t last = (begin + tensor.nbytes()) / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
+// A forked child has none of its parent's threads, but GNU OpenMP would wait for them forever.
+// Ending them before a fork lets both processes start new ones.
+void end_openmp_threads() {
+  constexpr int kSoftPause = 1;
+  static const auto pause =
+      reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  if (pause) pause(kSoftPause);
 }
+[[maybe_unused]] const int fork_handler = pthread_atfork(end_openmp_threads, nullptr, nullptr);
+
+class TorchRuntime final : public Runtime {
+ public:
+  explicit TorchRuntime(at::Device device) : device_(device), make_current_(device) {}
+
+  int thread_count() const override { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+  // at::parallel_for is a template, which would tie this library to one compiler's OpenMP. Its C
+  // form loses the type of an exception, so that is carried across.
+  void run_in_parallel(int copies, const std::function<void()>& body) override {
+    std::exception_ptr failure;
+    std::once_flag first;
+    auto run_copy = [&] {
+      try {
+        body();
+      } catch (...) {
+        std::call_once(first, [&] { failure = std::current_exception(); });
+      }
+    };
+    const auto call = [](int64_t, int64_t, void* copy) {
+      (*static_cast<decltype(run_copy)*>(copy))();
+    };
+    const auto status = torch_parallel_for(0, copies, 1, call, &run_copy);
+    TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "torch could not start its threads");
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  // The caching allocator reuses this memory in stream order, so it may be freed while kernels run.
+  void* allocate_bytes(int64_t bytes) override {
+    return workspace_.emplace_back(at::empty({bytes}, at::device(device_).dtype(at::kByte)))
+        .data_ptr();
+  }
+
+  const int64_t* argsort(void* keys, DType dtype, int64_t rows, int64_t columns) override {
+    const auto options = at::device(device_).dtype(dtype == DType::Int32 ? at::kInt : at::kLong);
+    const int64_t sizes[] = {rows, columns};
+    const at::Tensor order = at::for_blob(keys, sizes)
+                                 .options(options)
+                                 .target_device(device_)
+                                 .make_tensor()
+                                 .argsort(/*stable=*/true, 1);
+    return workspace_.emplace_back(order.contiguous()).const_data_ptr<int64_t>();
+  }
+
+  int device_index() const override { return device_.is_cpu() ? -1 : device_.index(); }
+
+  void* stream() const override {
+    if (device_.is_cpu()) return nullptr;
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle();
+  }
+
+ private:
+  const at::Device device_;
+  const c10::DeviceGuard make_current_;
+  std::vector<at::Tensor> workspace_;
+};
 
 }  // namespace
 
-void torchroi_set_cpu_backend(const Backend* backend) {
-  cpu_override = backend;
+// Sends CPU tensors to the kernels of another list, or with null to the usual ones. This is how the
+// tests put emulated and sanitized kernels under the real ops.
+extern "C" __attribute__((visibility("default"))) void torchroi_set_cpu_kernels(
+    const RegisteredKernel* kernels) {
+  other_cpu_kernels = kernels;
 }
 
-DType dtype_of(at::ScalarType dtype) {
-  if (dtype == at::kFloat) return DType::Float32;
-  if (dtype == at::kDouble) return DType::Float64;
-  if (dtype == at::kHalf) return DType::Float16;
-  if (dtype == at::kBFloat16) return DType::BFloat16;
-  if (dtype == at::kLong) return DType::Int64;
-  TORCH_INTERNAL_ASSERT(dtype == at::kByte || dtype == at::kBool);
-  return DType::UInt8;
-}
+KernelsOf::KernelsOf(const std::type_info& problem)
+    : problem_name(problem.name()),
+      cpu(find_kernel(registered_kernels(), problem_name, cpu_target())),
+      cuda(find_kernel(registered_kernels(), problem_name, Target::Cuda)) {}
 
-Tensor new_output(c10::SymIntArrayRef sizes, const Tensor& like, at::ScalarType dtype,
-                  at::MemoryFormat format) {
-  Tensor output = at::empty_symint(sizes, like.options().dtype(dtype), format);
-  if (output.is_cpu()) advise_huge_pages(output);
-  return output;
-}
-
-// calloc leaves large blocks unmapped, so pages that are never written take no memory. Its small
-// pages are slower to fault in, so it is kept for outputs whose size is a burden.
-Tensor new_sparsely_written_output(c10::SymIntArrayRef sizes, const Tensor& like,
-                                   at::ScalarType dtype) {
-  constexpr size_t kBurdensome = 256 << 20;
-  const Tensor output = new_output(sizes, like, dtype);
-  if (output.is_meta()) return output;
-  if (!output.is_cpu() || output.nbytes() < kBurdensome) return output.zero_();
-  void* zeros = std::calloc(output.nbytes(), 1);
-  if (!zeros) throw std::bad_alloc();
-  output.storage().set_data_ptr_noswap({zeros, zeros, std::free, output.device()});
-  return output;
-}
-
-Launcher::Launcher(std::string_view op, const Tensor& like, at::ScalarType arithmetic)
-    : op_(op),
-      device_(like.device()),
-      kernels_(backend_for(op, device_).*
-               (arithmetic == at::kDouble ? &Backend::float64 : &Backend::float32)),
-      guard_(device_) {}
-
-int Launcher::thread_count() const {
-  return at::in_parallel_region() ? 1 : at::get_num_threads();
-}
-
-void Launcher::run_in_parallel(int copies, const std::function<void()>& body) {
-  at::parallel_for(0, copies, 1, [&](int64_t, int64_t) { body(); });
-}
-
-// The caching allocator reuses this memory in stream order, so it may be freed while kernels run.
-void* Launcher::allocate_bytes(int64_t bytes) {
-  return workspace_.emplace_back(at::empty({bytes}, at::device(device_).dtype(at::kByte)))
-      .data_ptr();
-}
-
-const int64_t* Launcher::argsort(void* keys, DType dtype, int64_t rows, int64_t columns) {
-  const auto options = at::device(device_).dtype(dtype == DType::Int32 ? at::kInt : at::kLong);
-  const int64_t sizes[] = {rows, columns};
-  const Tensor order = at::for_blob(keys, sizes)
-                           .options(options)
-                           .target_device(device_)
-                           .make_tensor()
-                           .argsort(/*stable=*/true, 1);
-  return workspace_.emplace_back(order.contiguous()).const_data_ptr<int64_t>();
+void KernelsOf::run(std::string_view op, at::Device device, at::ScalarType arithmetic,
+                    const void* problem) const {
+  TORCH_CHECK(device.is_cpu() || cuda, op, ": got tensors on ", device,
+              ", but torchroi was built without CUDA. Install it again without FORCE_CUDA=0, and "
+              "past the installer's cache: pip install --force-reinstall --no-deps --no-cache-dir");
+  const RegisteredKernel* kernel = device.is_cpu() ? cpu : cuda;
+  if (const RegisteredKernel* others = other_cpu_kernels; others && device.is_cpu()) {
+    kernel = find_kernel(others, problem_name, std::nullopt);
+  }
+  TORCH_INTERNAL_ASSERT(kernel, op, ": no kernel is registered for ", problem_name);
+  TorchRuntime runtime(device);
+  try {
+    (arithmetic == at::kDouble ? kernel->float64 : kernel->float32)(problem, runtime);
+  } catch (const std::out_of_range& error) {
+    TORCH_CHECK_INDEX(false, op, ": ", error.what());
+  } catch (const std::runtime_error& error) {
+    TORCH_CHECK(false, op, ": ", error.what());
+  }
 }
 
 }  // namespace torchroi

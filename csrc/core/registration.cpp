@@ -1,37 +1,12 @@
 #include "core/registration.h"
 
 #include <ATen/LegacyVmapTransforms.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/CPUFallback.h>
 #include <ATen/ops/stack.h>
 
 namespace torchroi {
-
-Tensors tensors_in(ValuesRef values) {
-  Tensors tensors;
-  for (const c10::IValue& value : values) {
-    if (value.isTensor()) tensors.push_back(value.toTensor());
-    if (!value.isTensorList()) continue;
-    for (const c10::IValue& item : value.toListRef()) tensors.push_back(item.toTensor());
-  }
-  return tensors;
-}
-
-Values with_tensors(ValuesRef values, const Tensors& tensors) {
-  Values replaced = values.vec();
-  auto next = tensors.begin();
-  for (c10::IValue& value : replaced) {
-    if (value.isTensor()) value = *next++;
-    if (!value.isTensorList()) continue;
-    const auto first = std::exchange(next, next + value.toListRef().size());
-    value = Tensors(first, next);
-  }
-  return replaced;
-}
-
-Tensors Op::operator()(Values arguments, ValuesRef more_arguments) const {
-  arguments.insert(arguments.end(), more_arguments.begin(), more_arguments.end());
-  handle_.callBoxed(arguments);
-  return tensors_in(arguments);
-}
+namespace {
 
 // torch's own fallback refuses lists of tensors.
 void loop_over_legacy_batch(const c10::OperatorHandle& op, Values* stack) {
@@ -56,6 +31,71 @@ void loop_over_legacy_batch(const c10::OperatorHandle& op, Values* stack) {
   for (const Tensors& parts : slices) outputs.push_back(at::stack(parts).unflatten(0, batch_sizes));
   views[0].getPhysicalToLogicalMap().applyInplace(outputs);
   for (c10::IValue& result : with_tensors(results, outputs)) stack->push_back(std::move(result));
+}
+
+// For a device that has no kernels: copies the tensors to the host, and the results back.
+void run_on_host(const c10::OperatorHandle& op, Values* stack) {
+  const Arguments arguments(op.schema(), torch::jit::last(*stack, op.schema().arguments().size()));
+  const Tensors tensors = arguments.all_tensors();
+  const std::vector<std::string_view> names = arguments.tensor_names();
+  for (size_t i = 1; i < tensors.size(); ++i) {
+    TORCH_CHECK(tensors[i].device() == tensors[0].device(), op.schema().name(), ": ", names[i],
+                " must be on the same device as ", names[0], " (", tensors[0].device(), "), got ",
+                tensors[i].device());
+  }
+  at::native::cpu_fallback(op, stack);
+}
+
+// ROCm builds of torch call their GPUs CUDA devices too.
+void run_on_cuda_or_rocm(const c10::OperatorHandle& op, Values* stack) {
+  if (at::detail::getCUDAHooks().hasROCM()) return run_on_host(op, stack);
+  // The op's one function, which launches on whichever device its tensors are.
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+const c10::IValue& default_of(const c10::Argument& argument) {
+  TORCH_INTERNAL_ASSERT(argument.default_value(), "the call lacks ", argument.name());
+  return *argument.default_value();
+}
+
+}  // namespace
+
+std::string define_schema(torch::Library& library, const std::string& schema) {
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  return schema.substr(0, schema.find('('));
+}
+
+void add_shared_kernels(torch::Library& library, const std::string& name) {
+  using Key = c10::DispatchKey;
+  using torch::CppFunction;
+  const auto add = [&](Key key, CppFunction function) {
+    library.impl(name.c_str(), torch::dispatch(key, std::move(function)));
+  };
+  add(Key::Batched, CppFunction::makeFromBoxedFunction<loop_over_legacy_batch>());
+  add(Key::CUDA, CppFunction::makeFromBoxedFunction<run_on_cuda_or_rocm>());
+  for (const Key key :
+       {Key::MPS, Key::XPU, Key::HIP, Key::HPU, Key::MTIA, Key::XLA, Key::Lazy, Key::PrivateUse1}) {
+    add(key, CppFunction::makeFromBoxedFunction<run_on_host>());
+  }
+}
+
+Tensors Op::call(Values arguments) const {
+  const std::vector<c10::Argument>& expected = handle_.schema().arguments();
+  while (arguments.size() < expected.size()) {
+    arguments.push_back(default_of(expected[arguments.size()]));
+  }
+  handle_.callBoxed(arguments);
+  return tensors_in(arguments);
+}
+
+Tensors Op::call_by_name(const Arguments& arguments) const {
+  Values ordered;
+  ordered.reserve(handle_.schema().arguments().size());
+  for (const c10::Argument& expected : handle_.schema().arguments()) {
+    const c10::IValue* value = arguments.find(expected.name());
+    ordered.push_back(value ? *value : default_of(expected));
+  }
+  return call(std::move(ordered));
 }
 
 }  // namespace torchroi

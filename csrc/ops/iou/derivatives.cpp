@@ -4,33 +4,30 @@
 
 #include "core/jet.h"
 
+#include "core/registration.h"
 #include "geometry/iou.h"
 #include "ops/iou/derivatives.h"
 
-namespace torchroi {
+namespace torchroi::iou_op {
 namespace {
 
-using Needs = Derivative::Needs;
-
-// The last four arguments of both ops.
+// The arguments that both ops have.
 struct Operands {
-  const Tensor &boxes1, &boxes2;
+  Tensor boxes1, boxes2;
   IouKind kind;
   double eps;
 
-  explicit Operands(ValuesRef values)
-      : boxes1(values.end()[-4].toTensor()),
-        boxes2(values.end()[-3].toTensor()),
-        kind(parse_iou_kind("box_iou", values.end()[-2].toStringView())),
-        eps(values.end()[-1].toDouble()) {}
+  explicit Operands(const Arguments& arguments)
+      : boxes1(arguments.tensor("boxes1")),
+        boxes2(arguments.tensor("boxes2")),
+        kind(parse_kind("box_iou", arguments["kind"].toStringView())),
+        eps(arguments["eps"].toDouble()) {}
 
   // Each pair's gradients by its two boxes, as the boxes change at the given tangents.
-  std::array<Box<Jet>, 2> gradients(const Jet& upstream, const Tensor& tangent1,
-                                    const Tensor& tangent2) const {
-    const Box<Jet> a = to_box(boxes1, tangent1, -1), b = to_box(boxes2, tangent2, -2);
-    Box<Jet> by_a, by_b;
-    add_iou_gradient(a, b, kind, eps, upstream, by_a, by_b);
-    return {fold_gradient(a, by_a), fold_gradient(b, by_b)};
+  PairGradients<Jet> gradients(const Jet& upstream, const Tensor& tangent1,
+                               const Tensor& tangent2) const {
+    return iou_gradients(to_box(boxes1, tangent1, -1), to_box(boxes2, tangent2, -2), kind, eps,
+                         upstream);
   }
 
   Tensor directional_derivative(const Tensor& tangent1, const Tensor& tangent2) const {
@@ -42,12 +39,17 @@ struct Operands {
   Tensors gradient_tangents(const Jet& upstream, const Tensor& tangent1,
                             const Tensor& tangent2) const {
     const auto [by_a, by_b] = gradients(upstream, tangent1, tangent2);
-    const auto total = [](const Box<Jet>& box, int64_t dim) {
-      return at::stack({box.x1.tangent.sum(dim), box.y1.tangent.sum(dim), box.x2.tangent.sum(dim),
-                        box.y2.tangent.sum(dim)},
-                       -1);
-    };
-    return {total(by_a, -1), total(by_b, -2)};
+    return {total(by_a, /*transposed=*/false), total(by_b, /*transposed=*/true)};
+  }
+
+  // Sums each row of the four corners' tangents. torch splits a lone sum among its threads, and
+  // rounds differently with their number; it gives each of several contiguous ones to one thread.
+  static Tensor total(const Box<Jet>& box, bool transposed) {
+    Tensors corners;
+    for (const Jet* corner : {&box.x1, &box.y1, &box.x2, &box.y2}) {
+      corners.push_back(transposed ? corner->tangent.mT() : corner->tangent);
+    }
+    return at::stack(corners, -2).contiguous().sum(-1);
   }
 
   // One coordinate of every box, ready to broadcast along `dim` of the output.
@@ -74,30 +76,34 @@ struct Operands {
 
 }  // namespace
 
-const Derivative kIouDerivative{
+const Derivative kDerivative{
     "BoxIouBackward", save_arguments,
-    [](ValuesRef saved, const Tensors& grads, const Needs&) {
-      return TORCHROI_OP(_box_iou_backward)({grads[0]}, saved);
+    [](const Arguments& saved, const Tensors& grads, const Needs&) {
+      const Tensors both =
+          TORCHROI_OP(_box_iou_backward).call_by_name(saved.with({{"grad", grads[0]}}));
+      return Arguments{{"boxes1", both[0]}, {"boxes2", both[1]}};
     },
-    [](ValuesRef arguments, const Tensors&, const Tensors& tangents) {
-      return Tensors{Operands(arguments).directional_derivative(tangents[0], tangents[1])};
+    [](const Arguments& arguments, const Tensors&, const Arguments& tangents) {
+      return Tensors{Operands(arguments).directional_derivative(tangents.tensor("boxes1"),
+                                                                tangents.tensor("boxes2"))};
     }};
 
-const Derivative kIouBackwardDerivative{
+const Derivative kBackwardDerivative{
     "BoxIouBackwardBackward", save_arguments,
-    [](ValuesRef saved, const Tensors& grads, const Needs& needs) {
+    [](const Arguments& saved, const Tensors& grads, const Needs& needs) {
       const Operands operands(saved);
+      Arguments gradients;
+      if (needs("grad")) gradients.set("grad", operands.directional_derivative(grads[0], grads[1]));
+      if (!needs("boxes1") && !needs("boxes2")) return gradients;
       // The Hessian is symmetric, so its product with `grads` is a tangent of the gradient.
-      Tensors results(2);
-      if (needs[1] || needs[2])
-        results = operands.gradient_tangents(Jet{saved[0].toTensor()}, grads[0], grads[1]);
-      results.insert(results.begin(),
-                     needs[0] ? operands.directional_derivative(grads[0], grads[1]) : Tensor());
-      return results;
+      const Tensors both =
+          operands.gradient_tangents(Jet{saved.tensor("grad")}, grads[0], grads[1]);
+      return gradients.with({{"boxes1", both[0]}, {"boxes2", both[1]}});
     },
-    [](ValuesRef arguments, const Tensors&, const Tensors& tangents) {
-      return Operands(arguments).gradient_tangents({arguments[0].toTensor(), tangents[0]},
-                                                   tangents[1], tangents[2]);
+    [](const Arguments& arguments, const Tensors&, const Arguments& tangents) {
+      const Jet upstream{arguments.tensor("grad"), tangents.tensor("grad")};
+      return Operands(arguments).gradient_tangents(upstream, tangents.tensor("boxes1"),
+                                                   tangents.tensor("boxes2"));
     }};
 
-}  // namespace torchroi
+}  // namespace torchroi::iou_op

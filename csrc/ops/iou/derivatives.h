@@ -1,21 +1,14 @@
-// The derivatives that have a file of their own, and what they share with their ops.
+// What the IoU ops share with their derivatives.
 #pragma once
 
-#include "core/registration.h"
-#include "problems.h"
+#include "core/autograd.h"
+#include "ops/iou/problem.h"
 
-namespace torchroi {
+namespace torchroi::iou_op {
 
-extern const Derivative kSoftNmsDerivative;
+IouKind parse_kind(std::string_view op, std::string_view kind);
 
-extern const Derivative kIouDerivative, kIouBackwardDerivative;
-IouKind parse_iou_kind(std::string_view op, std::string_view kind);
+// Of `_box_iou` and of `_box_iou_backward`.
+extern const Derivative kDerivative, kBackwardDerivative;
 
-extern const Derivative kAlignDerivative, kAlignBackwardDerivative;
-// Every RoIAlign kernel op ends with these arguments. `op` is the public name, for messages.
-constexpr char kAlignOptions[] =
-    "int[2] output_size, float[] scales, int sampling_ratio, bool aligned, float canonical_scale, "
-    "float canonical_level, str op";
-constexpr size_t kAlignOptionCount = 7;
-
-}  // namespace torchroi
+}  // namespace torchroi::iou_op

@@ -3,16 +3,20 @@
 
 #include "core/checks.h"
 #include "core/launch.h"
+#include "core/registration.h"
+#include "core/tensors.h"
 #include "ops/iou/derivatives.h"
 
-namespace torchroi {
+namespace torchroi::iou_op {
 
-IouKind parse_iou_kind(std::string_view op, std::string_view kind) {
+IouKind parse_kind(std::string_view op, std::string_view as_typed) {
+  const std::string kind = lower_case(as_typed);
   if (kind == "iou") return IouKind::Plain;
   if (kind == "giou") return IouKind::Generalized;
   if (kind == "diou") return IouKind::Distance;
   TORCH_CHECK_VALUE(kind == "ciou", op,
-                    ": kind must be \"iou\", \"giou\", \"diou\" or \"ciou\", got \"", kind, "\"");
+                    ": kind must be \"iou\", \"giou\", \"diou\" or \"ciou\", got \"", as_typed,
+                    "\"");
   return IouKind::Complete;
 }
 
@@ -39,7 +43,7 @@ struct IouCall {
   Tensor boxes1, boxes2;
 
   IouCall(const Tensor& first, const Tensor& second, std::string_view kind, double eps)
-      : check("box_iou", "boxes1", first), kind(parse_iou_kind("box_iou", kind)), eps(eps) {
+      : check("box_iou", "boxes1", first), kind(parse_kind("box_iou", kind)), eps(eps) {
     check.rows("boxes1", first, "[..., N, 4]", 4, 2, kAnyRank);
     check.rows("boxes2", second, "[..., M, 4]", 4, first.dim(), first.dim());
     check.shape("boxes2", second, followed_by(leading_sizes(first, 2), {second.sym_size(-2), 4}));
@@ -67,14 +71,18 @@ struct IouCall {
   Tensor new_like_boxes(c10::SymIntArrayRef sizes) const {
     return new_output(sizes, boxes1, boxes1.scalar_type());
   }
-  Launcher launcher() const { return {"box_iou", boxes1, boxes1.scalar_type()}; }
+
+  template <class Problem>
+  void run(const Problem& problem) const {
+    launch("box_iou", boxes1.device(), boxes1.scalar_type(), problem);
+  }
 };
 
 Tensor iou_forward(const Tensor& boxes1, const Tensor& boxes2, std::string_view kind, double eps) {
   const IouCall call(boxes1, boxes2, kind, eps);
   Tensor output = call.new_like_boxes(call.output_sizes);
   if (output.is_meta() || output.numel() == 0) return output;
-  call.launcher().run(&Kernels::iou, call.problem(output.data_ptr()));
+  call.run(call.problem(output.data_ptr()));
   return output;
 }
 
@@ -82,17 +90,16 @@ std::tuple<Tensor, Tensor> iou_backward(const Tensor& grad, const Tensor& boxes1
                                         const Tensor& boxes2, std::string_view kind, double eps) {
   const IouCall call(boxes1, boxes2, kind, eps);
   call.check.shape("grad", grad, call.output_sizes);
-  const Tensor grad1 = call.new_like_boxes(boxes1.sym_sizes()),
-               grad2 = call.new_like_boxes(boxes2.sym_sizes());
+  const Tensor grad1 = call.new_like_boxes(boxes1.sym_sizes());
+  const Tensor grad2 = call.new_like_boxes(boxes2.sym_sizes());
   if (grad.is_meta()) return {grad1, grad2};
   if (grad.numel() == 0) return {grad1.zero_(), grad2.zero_()};
   const IouProblem problem = call.problem(nullptr);
   const Tensor upstream =
       converted(grad, boxes1.scalar_type()).reshape({problem.batch, problem.rows, problem.columns});
-  call.launcher().run(
-      &Kernels::iou_backward,
-      IouBackwardProblem{problem, upstream.const_data_ptr(), upstream.stride(0), upstream.stride(1),
-                         upstream.stride(2), grad1.data_ptr(), grad2.data_ptr()});
+  call.run(IouBackwardProblem{problem, upstream.const_data_ptr(), upstream.stride(0),
+                              upstream.stride(1), upstream.stride(2), grad1.data_ptr(),
+                              grad2.data_ptr()});
   return {grad1, grad2};
 }
 
@@ -104,12 +111,16 @@ bool is_one(const c10::SymInt& size) {
 struct Broadcast {
   Tensor boxes1, boxes2;
   Sizes sizes;
+  IouTypes types;
+  at::Device device;
 
-  Broadcast(const char* op, const Tensor& first, const Tensor& second, int64_t trailing) {
+  Broadcast(const char* op, const Tensor& first, const Tensor& second, int64_t trailing)
+      : types(first, second), device(first.device()) {
     const Checker check(op, "boxes1", first);
-    check.rows("boxes1", first, trailing == 2 ? "[..., N, 4]" : "[..., 4]", 4, trailing, kAnyRank);
+    check.rows("boxes1", first, trailing == 2 ? "[..., N, 4]" : "[..., 4]", 4, 1, kAnyRank);
     check.rows("boxes2", second, trailing == 2 ? "[..., M, 4]" : "[..., 4]", 4, trailing, kAnyRank);
-    boxes1 = converted(first, arithmetic_type(first, second));
+    // A single first box gains dimensions of 1 below, which is what torchvision makes of it.
+    boxes1 = converted(first, types.arithmetic);
     boxes2 = converted(second, boxes1.scalar_type());
     while (boxes1.dim() < boxes2.dim()) boxes1 = boxes1.unsqueeze(0);
     while (boxes2.dim() < boxes1.dim()) boxes2 = boxes2.unsqueeze(0);
@@ -121,6 +132,10 @@ struct Broadcast {
                       first.sym_sizes(), ", got ", second.sym_sizes());
     }
   }
+
+  Tensor result(const Tensor& ious) const {
+    return types.rounds() ? ious.to(types.result).to(device) : ious;
+  }
 };
 
 Tensor to_corners(const Tensor& boxes, std::string_view format) {
@@ -131,11 +146,14 @@ Tensor to_corners(const Tensor& boxes, std::string_view format) {
 }
 
 Tensor pairwise(const char* op, const Tensor& boxes1, const Tensor& boxes2, std::string_view kind,
-                double eps, std::string_view format = "xyxy") {
+                double eps, std::string_view as_typed = "xyxy") {
+  const std::string format = lower_case(as_typed);
   const Broadcast both(op, boxes1, boxes2, 2);
   TORCH_CHECK_VALUE(format == "xyxy" || format == "xywh" || format == "cxcywh", op,
-                    ": fmt must be \"xyxy\", \"xywh\" or \"cxcywh\", got \"", format,
-                    "\"; rotated boxes are not supported");
+                    ": fmt must be \"xyxy\", \"xywh\" or \"cxcywh\", got \"", as_typed, "\"",
+                    format == "xywhr" || format == "cxcywhr" || format == "xyxyxyxy"
+                        ? "; rotated boxes are not supported"
+                        : "");
   TORCH_CHECK(eps >= 0 && std::isfinite(eps), op, ": eps must be finite and at least 0, got ", eps);
   const auto prepare = [&](const Tensor& boxes) {
     const Tensor corners = to_corners(boxes, format);
@@ -143,7 +161,8 @@ Tensor pairwise(const char* op, const Tensor& boxes1, const Tensor& boxes2, std:
                ? corners
                : corners.expand_symint(followed_by(both.sizes, {boxes.sym_size(-2), 4}));
   };
-  return TORCHROI_OP(_box_iou)({prepare(both.boxes1), prepare(both.boxes2), kind, eps})[0];
+  return both.result(
+      TORCHROI_OP(_box_iou).call({prepare(both.boxes1), prepare(both.boxes2), kind, eps})[0]);
 }
 
 Tensor box_iou(const Tensor& boxes1, const Tensor& boxes2, std::string_view format) {
@@ -166,7 +185,7 @@ Tensor complete_box_iou(const Tensor& boxes1, const Tensor& boxes2, double eps) 
 // broadcast boxes are never copied out to the output's size.
 Tensor paired_box_iou(const Tensor& boxes1, const Tensor& boxes2, std::string_view kind) {
   const Broadcast both("paired_box_iou", boxes1, boxes2, 1);
-  parse_iou_kind("paired_box_iou", kind);
+  parse_kind("paired_box_iou", kind);
   const int64_t rank = both.sizes.size();
   enum Role { kShared, kRow, kColumn };
   std::vector<int64_t> order;
@@ -176,7 +195,9 @@ Tensor paired_box_iou(const Tensor& boxes1, const Tensor& boxes2, std::string_vi
     for (int64_t dim = 0; dim < rank; ++dim) {
       const bool one1 = is_one(both.boxes1.sym_size(dim)), one2 = is_one(both.boxes2.sym_size(dim));
       if (role != (one1 == one2 ? kShared : one2 ? kRow : kColumn)) continue;
-      order.push_back(dim), sizes.push_back(both.sizes[dim]), counts[role] *= both.sizes[dim];
+      order.push_back(dim);
+      sizes.push_back(both.sizes[dim]);
+      counts[role] *= both.sizes[dim];
     }
   }
   const bool in_order = std::is_sorted(order.begin(), order.end());
@@ -187,10 +208,11 @@ Tensor paired_box_iou(const Tensor& boxes1, const Tensor& boxes2, std::string_vi
     return (in_order ? boxes : boxes.permute(order))
         .reshape_symint({counts[kShared], counts[role], 4});
   };
-  const Tensor ious = TORCHROI_OP(_box_iou)({prepare(both.boxes1, kRow),
-                                             prepare(both.boxes2, kColumn), kind, kDefaultEps})[0]
-                          .reshape_symint(sizes);
-  return in_order ? ious : ious.permute(inverse).contiguous();
+  const Tensor ious =
+      TORCHROI_OP(_box_iou)
+          .call({prepare(both.boxes1, kRow), prepare(both.boxes2, kColumn), kind, kDefaultEps})[0]
+          .reshape_symint(sizes);
+  return both.result(in_order ? ious : ious.permute(inverse).contiguous());
 }
 
 TORCH_LIBRARY_FRAGMENT(torchroi, library) {
@@ -208,12 +230,12 @@ TORCH_LIBRARY_FRAGMENT(torchroi, library) {
                    "paired_box_iou(Tensor boxes1, Tensor boxes2, str kind=\"iou\") -> Tensor",
                    paired_box_iou);
   define_kernel(library, "_box_iou(Tensor boxes1, Tensor boxes2, str kind, float eps) -> Tensor",
-                iou_forward, autograd_kernel(kIouDerivative));
+                iou_forward, autograd_kernel(kDerivative));
   define_kernel(library,
                 "_box_iou_backward(Tensor grad, Tensor boxes1, Tensor boxes2, str kind, float eps) "
                 "-> (Tensor, Tensor)",
-                iou_backward, autograd_kernel(kIouBackwardDerivative));
+                iou_backward, autograd_kernel(kBackwardDerivative));
 }
 
 }  // namespace
-}  // namespace torchroi
+}  // namespace torchroi::iou_op

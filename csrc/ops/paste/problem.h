@@ -12,8 +12,8 @@ struct PasteProblem {
   int mask_height, mask_width, height, width;
   bool aligned;
   double threshold;
-  void* output;        // already holds the background
-  DType output_dtype;  // UInt8 asks for `probability >= threshold`
+  void* output;        // already holds zeros
+  DType output_dtype;  // Bool asks for `probability >= threshold`
 };
 
 }  // namespace torchroi

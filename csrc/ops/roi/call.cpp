@@ -1,14 +1,9 @@
 #include "ops/roi/call.h"
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
-
-#include "core/registration.h"
-
 namespace torchroi {
 
 RoiCall::RoiCall(std::string_view op, const char* maps_name, at::TensorList maps,
-                 const Tensor& rois, at::IntArrayRef output_size, at::ArrayRef<double> scales)
+                 const Tensor& rois, c10::SymIntArrayRef output_size, at::ArrayRef<double> scales)
     : op_(op),
       maps_name_(maps_name),
       maps_(maps.begin(), maps.end()),
@@ -28,8 +23,14 @@ RoiCall::RoiCall(std::string_view op, const char* maps_name, at::TensorList maps
     check.require(map.size(0) <= kMaxSide, maps_name, "a batch of at most 2^24", map.size(0));
   }
   check.rows("boxes", rois, "[K, 5], or be a list of [L, 4]", 5, 2, 2);
-  if (!rois.is_meta()) check.box_count("boxes", rois.size(0));
-  const auto fits = [](int64_t side) { return side >= 1 && side <= (1 << 16); };
+  if (!rois.is_meta()) {
+    check.box_count("boxes", rois.size(0));
+    check.can_index("boxes", rois, maps[0].size(0), "images");
+  }
+  const auto fits = [](const c10::SymInt& size) {
+    const int64_t side = size.maybe_as_int().value_or(1);
+    return side >= 1 && side <= (1 << 16);
+  };
   check.require(output_size.size() == 2 && fits(output_size[0]) && fits(output_size[1]),
                 "output_size", "an int or a pair, from 1 to 65536", output_size);
   check.require(scales.size() == maps.size(), "scales", "one for each level", scales);
@@ -73,9 +74,12 @@ at::ScalarType RoiCall::describe(RoiProblem& problem, const Tensor& pooled) {
   rois_ = packed(rois_, arithmetic);
   problem.index_name = op_ == "crop_masks" ? "mask_indices" : "the image index of boxes";
   problem.level_count = int(maps_.size());
-  problem.images = maps_[0].size(0), problem.channels = maps_[0].size(1);
-  problem.rois = rois_.const_data_ptr(), problem.roi_count = rois_.size(0);
-  problem.bin_rows = int(output_size_[0]), problem.bin_columns = int(output_size_[1]);
+  problem.images = maps_[0].size(0);
+  problem.channels = maps_[0].size(1);
+  problem.rois = rois_.const_data_ptr();
+  problem.roi_count = rois_.size(0);
+  problem.bin_rows = int(output_size_[0].expect_int());
+  problem.bin_columns = int(output_size_[1].expect_int());
   problem.pooled = {const_cast<void*>(pooled.const_data_ptr()), dtype_of(pooled.scalar_type()),
                     pooled.stride(0), pooled.stride(1), pooled.stride(pooled.size(3) > 1 ? 3 : 2)};
   return arithmetic;
@@ -93,30 +97,6 @@ Tensor new_map_gradient(std::string_view op, const Tensor& grad, c10::SymInt ima
   check.floating("grad", grad.scalar_type());
   return new_output({images, grad.sym_size(1), height, width}, grad, dtype,
                     channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous);
-}
-
-static Tensor boxes_to_rois(at::TensorList boxes, const Tensor& map, std::string_view op) {
-  const Checker check(op, "input", map);
-  check.require_shape(map.dim() == 4, "input", "[B, C, H, W]", map);
-  TORCH_SYM_CHECK(map.sym_size(0).sym_ge(int64_t(boxes.size())), op,
-                  ": boxes must have at most one list for each of the ", map.sym_size(0),
-                  " images, got ", boxes.size());
-  // Narrow boxes could not hold their image's index.
-  const at::ScalarType dtype = arithmetic_type(map);
-  if (boxes.empty()) return map.new_empty({0, 5}, dtype);
-  Tensors rois;
-  for (const Tensor& corners : boxes) {
-    check.rows("boxes", corners, "[L, 4] in a list", 4, 2, 2);
-    const bool is_float32 = corners.is_floating_point() && corners.scalar_type() != at::kDouble;
-    const Tensor wide = converted(corners, is_float32 ? dtype : at::kDouble);
-    rois.push_back(at::constant_pad_nd(wide, {1, 0}, int64_t(rois.size())));
-  }
-  return rois.size() == 1 ? rois[0] : at::cat(rois);
-}
-
-TORCH_LIBRARY_FRAGMENT(torchroi, library) {
-  define_composite(library, "_boxes_to_rois(Tensor[] boxes, Tensor input, str op) -> Tensor",
-                   boxes_to_rois);
 }
 
 }  // namespace torchroi

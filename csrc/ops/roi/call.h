@@ -3,6 +3,8 @@
 
 #include "core/checks.h"
 #include "core/launch.h"
+#include "core/tensors.h"
+#include "ops/roi/problem.h"
 
 namespace torchroi {
 
@@ -11,7 +13,7 @@ class RoiCall {
  public:
   // `maps` are the features, or their freshly allocated gradients.
   RoiCall(std::string_view op, const char* maps_name, at::TensorList maps, const Tensor& rois,
-          at::IntArrayRef output_size, at::ArrayRef<double> scales);
+          c10::SymIntArrayRef output_size, at::ArrayRef<double> scales);
 
   Checker check() const { return {op_, maps_name_, maps_[0]}; }
   c10::SymDimVector pooled_sizes() const;
@@ -24,8 +26,8 @@ class RoiCall {
   at::ScalarType describe(RoiProblem& problem, const Tensor& pooled);
 
   template <class Problem>
-  void run(void (*Kernels::*kernel)(const Problem&, Runtime&), const Problem& problem) const {
-    Launcher(op_, rois_, rois_.scalar_type()).run(kernel, problem);
+  void run(const Problem& problem) const {
+    launch(op_, rois_.device(), rois_.scalar_type(), problem);
   }
 
  private:
@@ -33,7 +35,7 @@ class RoiCall {
   const char* maps_name_;
   c10::SmallVector<Tensor, kMaxLevels> maps_;
   Tensor rois_;
-  at::IntArrayRef output_size_;
+  c10::SymIntArrayRef output_size_;
   c10::SmallVector<double, kMaxLevels> scales_;
 };
 

@@ -2,33 +2,27 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/eye.h>
 
-#include "ops/iou/derivatives.h"
+#include "core/registration.h"
+#include "geometry/levels.h"
 #include "ops/roi/call.h"
+#include "ops/roi_align/derivatives.h"
+#include "ops/roi_align/problem.h"
 
-namespace torchroi {
+namespace torchroi::roi_align_op {
 namespace {
 
-#define TORCHROI_ALIGN_PARAMETERS                                                                 \
-  at::IntArrayRef output_size, at::ArrayRef<double> scales, int64_t sampling_ratio, bool aligned, \
-      double canonical_scale, double canonical_level, std::string_view op
+// Every op with a kernel here ends with these arguments. `op` is the public name, for messages.
+constexpr char kAlignOptions[] =
+    "SymInt[2] output_size, float[] scales, int sampling_ratio, bool aligned, float "
+    "canonical_scale, "
+    "float canonical_level, str op";
+#define TORCHROI_ALIGN_PARAMETERS                                                       \
+  c10::SymIntArrayRef output_size, at::ArrayRef<double> scales, int64_t sampling_ratio, \
+      bool aligned, double canonical_scale, double canonical_level, std::string_view op
 #define TORCHROI_ALIGN_ARGUMENTS \
   output_size, scales, sampling_ratio, aligned, canonical_scale, canonical_level, op
 
 constexpr double kCanonicalScale = 224, kCanonicalLevel = 4;
-
-// A box of area A wants level floor(canonical_level + log2(sqrt(A) / canonical_scale) + 1e-6). It
-// takes a map rather than the next finer one if that level is past the midpoint of theirs.
-double min_area(double scale, at::ArrayRef<double> scales, double canonical_scale,
-                double canonical_level) {
-  double finer = INFINITY;
-  for (const double other : scales) {
-    if (other > scale) finer = std::min(finer, other);
-  }
-  if (finer == INFINITY) return 0;
-  const double first_level = std::floor(-(std::log2(scale) + std::log2(finer)) / 2) + 1;
-  const double side = canonical_scale * std::exp2(first_level - canonical_level - 1e-6);
-  return std::max(side * side, std::numeric_limits<double>::min());
-}
 
 const char* maps_name(std::string_view op) {
   return op == "roi_align" ? "input" : op == "crop_masks" ? "masks" : "features";
@@ -42,30 +36,31 @@ at::ScalarType floating_type(const Checker& check, const char* name, int64_t num
   return at::ScalarType(number);
 }
 
+template <class Problem = RoiAlignProblem>
 class AlignCall : public RoiCall {
  public:
   AlignCall(at::TensorList maps, const Tensor& rois, TORCHROI_ALIGN_PARAMETERS)
       : RoiCall(op, maps_name(op), maps, rois, output_size, scales) {
     const Checker check = this->check();
+    const bool masks = op == "crop_masks";
     for (const Tensor& map : maps) {
-      const bool binary = map.scalar_type() == at::kBool || map.scalar_type() == at::kByte;
-      if (!binary || op != "crop_masks") check.floating(maps_name(op), map.scalar_type());
+      const at::ScalarType dtype = map.scalar_type();
+      if (masks && (dtype == at::kBool || dtype == at::kByte)) continue;
+      check.require(!masks || map.is_floating_point(), "masks", "bool, uint8 or floating point",
+                    dtype);
+      check.floating(maps_name(op), dtype);
     }
     check.require(sampling_ratio <= 1024, "sampling_ratio", "at most 1024", sampling_ratio);
     check.require(canonical_scale > 0 && std::isfinite(canonical_scale), "canonical_scale",
                   "finite and above 0", canonical_scale);
     check.require(std::isfinite(canonical_level), "canonical_level", "finite", canonical_level);
-    problem.sampling_ratio = int(std::max<int64_t>(sampling_ratio, 0)), problem.aligned = aligned;
+    problem.sampling_ratio = int(std::max<int64_t>(sampling_ratio, 0));
+    problem.aligned = aligned;
+    problem.cap_at_one = masks;
+    const std::vector<double> all_scales = scales.vec();
     for (const double scale : scales) {
       check.require(scale > 0 || scales.size() == 1, "scales", "above 0", scales);
-      min_areas_.push_back(min_area(scale, scales, canonical_scale, canonical_level));
-    }
-    // Levels less than a whole one apart can share a threshold; the nearest to it keeps its boxes.
-    for (size_t level = 0; level < scales.size(); ++level) {
-      for (size_t other = 0; other < scales.size(); ++other) {
-        if (scales[other] < scales[level] && min_areas_[other] == min_areas_[level])
-          min_areas_[level] = NAN;
-      }
+      min_areas_.push_back(level_min_area(scale, all_scales, canonical_scale, canonical_level));
     }
   }
 
@@ -77,11 +72,12 @@ class AlignCall : public RoiCall {
   }
 
   void run_moving(MovingAxis axis, const Tensor& velocities) {
-    problem.moving_axis = axis, problem.velocities = velocities.const_data_ptr();
-    run(&Kernels::roi_align, problem);
+    problem.moving_axis = axis;
+    problem.velocities = velocities.const_data_ptr();
+    run(problem);
   }
 
-  RoiAlignProblem problem{};
+  Problem problem{};
 
  private:
   c10::SmallVector<double, kMaxLevels> min_areas_;
@@ -94,7 +90,7 @@ Tensor align(at::TensorList features, const Tensor& rois, int64_t dtype_number,
   Tensor output = call.new_pooled(dtype);
   if (output.is_meta() || output.numel() == 0) return output;
   call.describe(output);
-  call.run(&Kernels::roi_align, call.problem);
+  call.run(call.problem);
   return output;
 }
 
@@ -110,11 +106,11 @@ Tensors align_backward(const Tensor& grad, const Tensor& rois, c10::SymInt image
                                      floating_type({op, "grad", grad}, "dtypes", dtypes[level]),
                                      channels_last[level]));
   }
-  AlignCall call(grads, rois, TORCHROI_ALIGN_ARGUMENTS);
+  AlignCall<RoiAlignBackwardProblem> call(grads, rois, TORCHROI_ALIGN_ARGUMENTS);
   const Tensor upstream = call.upstream(grad);
   if (grad.is_meta() || grads[0].numel() == 0) return grads;
   call.describe(upstream);
-  call.run(&Kernels::roi_align_backward, call.problem);
+  call.run(call.problem);
   return grads;
 }
 
@@ -164,7 +160,7 @@ Tensor call_align(at::TensorList features, const Tensor& rois, at::ScalarType dt
   return kernel.call(features, rois, int64_t(dtype), TORCHROI_ALIGN_ARGUMENTS);
 }
 
-Tensor roi_align(const Tensor& input, const Tensor& boxes, at::IntArrayRef output_size,
+Tensor roi_align(const Tensor& input, const Tensor& boxes, c10::SymIntArrayRef output_size,
                  double spatial_scale, int64_t sampling_ratio, bool aligned) {
   Checker("roi_align", "input", input).real("boxes", boxes);
   return call_align(input, boxes, input.scalar_type(), output_size, spatial_scale, sampling_ratio,
@@ -172,7 +168,7 @@ Tensor roi_align(const Tensor& input, const Tensor& boxes, at::IntArrayRef outpu
 }
 
 Tensor multiscale_roi_align(at::TensorList features, const Tensor& boxes,
-                            at::IntArrayRef output_size, at::ArrayRef<double> scales,
+                            c10::SymIntArrayRef output_size, at::ArrayRef<double> scales,
                             int64_t sampling_ratio, bool aligned, double canonical_scale,
                             double canonical_level) {
   constexpr char kOp[] = "multiscale_roi_align";
@@ -185,11 +181,13 @@ Tensor multiscale_roi_align(at::TensorList features, const Tensor& boxes,
 }
 
 Tensor crop_masks(const Tensor& masks, const Tensor& boxes, const Tensor& mask_indices,
-                  at::IntArrayRef output_size, bool aligned) {
+                  c10::SymIntArrayRef output_size, bool aligned) {
   const Checker check("crop_masks", "masks", masks);
   check.require_shape(masks.dim() == 3, "masks", "[G, H, W]", masks);
   check.rows("boxes", boxes, "[K, 4]", 4, 2, 2);
   check.per_box("mask_indices", mask_indices, boxes);
+  check.can_index("mask_indices", mask_indices, masks.sym_size(0).maybe_as_int().value_or(0),
+                  "masks");
   const at::ScalarType wide = arithmetic_type(masks, boxes);
   const Tensor rois =
       at::cat({converted(mask_indices, wide).unsqueeze(1), converted(boxes, wide)}, 1);
@@ -201,18 +199,18 @@ Tensor crop_masks(const Tensor& masks, const Tensor& boxes, const Tensor& mask_i
 TORCH_LIBRARY_FRAGMENT(torchroi, library) {
   define_composite(
       library,
-      "roi_align(Tensor input, Tensor boxes, int[2] output_size, float spatial_scale=1.0, "
+      "roi_align(Tensor input, Tensor boxes, SymInt[2] output_size, float spatial_scale=1.0, "
       "int sampling_ratio=-1, bool aligned=False) -> Tensor",
       roi_align);
+  define_composite(library,
+                   "multiscale_roi_align(Tensor[] features, Tensor boxes, SymInt[2] output_size, "
+                   "float[] scales, "
+                   "int sampling_ratio=-1, bool aligned=False, float canonical_scale=224.0, "
+                   "float canonical_level=4.0) -> Tensor",
+                   multiscale_roi_align);
   define_composite(
       library,
-      "multiscale_roi_align(Tensor[] features, Tensor boxes, int[2] output_size, float[] scales, "
-      "int sampling_ratio=-1, bool aligned=False, float canonical_scale=224.0, "
-      "float canonical_level=4.0) -> Tensor",
-      multiscale_roi_align);
-  define_composite(
-      library,
-      "crop_masks(Tensor masks, Tensor boxes, Tensor mask_indices, int[2] output_size, "
+      "crop_masks(Tensor masks, Tensor boxes, Tensor mask_indices, SymInt[2] output_size, "
       "bool aligned=True) -> Tensor",
       crop_masks);
 
@@ -222,13 +220,12 @@ TORCH_LIBRARY_FRAGMENT(torchroi, library) {
   constexpr const char* kNoSecond =
       "roi_align: derivatives by the boxes cannot be differentiated again";
   define_kernel(library, schema("_roi_align(Tensor[] features, Tensor rois, int dtype", "Tensor"),
-                align, autograd_kernel(kAlignDerivative));
+                align, autograd_kernel(kDerivative));
   define_kernel(library,
-                schema("_roi_align_backward(Tensor grad, Tensor rois, SymInt images, SymInt[] "
-                       "sizes, int[] dtypes, "
-                       "bool[] channels_last",
+                schema("_roi_align_backward(Tensor grad, Tensor rois, SymInt images, "
+                       "SymInt[] sizes, int[] dtypes, bool[] channels_last",
                        "Tensor[]"),
-                align_backward, autograd_kernel(kAlignBackwardDerivative));
+                align_backward, autograd_kernel(kBackwardDerivative));
   define_kernel(
       library,
       schema("_roi_align_box_tangent(Tensor[] features, Tensor rois, Tensor tangent, int dtype",
@@ -241,4 +238,4 @@ TORCH_LIBRARY_FRAGMENT(torchroi, library) {
 }
 
 }  // namespace
-}  // namespace torchroi
+}  // namespace torchroi::roi_align_op

@@ -1,0 +1,91 @@
+#include "core/arguments.h"
+
+namespace torchroi {
+
+Tensors tensors_in(ValuesRef values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) tensors.push_back(value.toTensor());
+    if (!value.isTensorList()) continue;
+    for (const c10::IValue& item : value.toListRef()) tensors.push_back(item.toTensor());
+  }
+  return tensors;
+}
+
+Values with_tensors(ValuesRef values, const Tensors& tensors) {
+  Values replaced = values.vec();
+  auto next = tensors.begin();
+  for (c10::IValue& value : replaced) {
+    if (value.isTensor()) value = *next++;
+    if (!value.isTensorList()) continue;
+    const auto first = std::exchange(next, next + value.toListRef().size());
+    value = Tensors(first, next);
+  }
+  return replaced;
+}
+
+Arguments::Arguments(Entries entries) {
+  for (const auto& [name, value] : entries) set(name, value);
+}
+
+Arguments::Arguments(const c10::FunctionSchema& schema, ValuesRef values) : values_(values.vec()) {
+  names_.reserve(values.size());
+  for (const c10::Argument& argument : schema.arguments()) names_.push_back(argument.name());
+}
+
+const c10::IValue* Arguments::find(std::string_view name) const {
+  const auto place = std::find(names_.begin(), names_.end(), name);
+  return place == names_.end() ? nullptr : &values_[place - names_.begin()];
+}
+
+const c10::IValue& Arguments::operator[](std::string_view name) const {
+  const c10::IValue* value = find(name);
+  TORCH_INTERNAL_ASSERT(value, "there is no argument called ", name);
+  return *value;
+}
+
+Tensor Arguments::tensor(std::string_view name) const {
+  const c10::IValue* value = find(name);
+  return value && !value->isNone() ? value->toTensor() : Tensor();
+}
+
+Tensors Arguments::tensors(std::string_view name) const {
+  const c10::IValue* value = find(name);
+  return value ? tensors_in(*value) : Tensors();
+}
+
+void Arguments::set(std::string_view name, c10::IValue value) {
+  const size_t index = std::find(names_.begin(), names_.end(), name) - names_.begin();
+  if (index == names_.size()) {
+    names_.push_back(name);
+    values_.emplace_back();
+  }
+  values_[index] = std::move(value);
+}
+
+Arguments Arguments::with(Entries entries) const {
+  Arguments result = *this;
+  for (const auto& [name, value] : entries) result.set(name, value);
+  return result;
+}
+
+Arguments Arguments::without(std::string_view name) const {
+  return with({{name, c10::IValue()}});
+}
+
+Arguments Arguments::with_all_tensors(const Tensors& tensors) const {
+  Arguments result;
+  result.names_ = names_;
+  result.values_ = with_tensors(values_, tensors);
+  return result;
+}
+
+std::vector<std::string_view> Arguments::tensor_names() const {
+  std::vector<std::string_view> names;
+  for (size_t i = 0; i < values_.size(); ++i) {
+    names.insert(names.end(), tensors_in(values_[i]).size(), names_[i]);
+  }
+  return names;
+}
+
+}  // namespace torchroi
