@@ -1,5 +1,7 @@
 """Chooses whether to build the CUDA kernels, with which nvcc, and for which GPUs."""
 
+import contextlib
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -13,7 +15,6 @@ from pathlib import Path
 
 from . import op_layer, visible_torch
 
-SUPPORTED_MAJORS = ("12", "13")
 OLDEST_ARCHITECTURE = 70
 # What torch's builds use on each platform. 72, 87 and 110 are the Jetsons.
 TORCH_ARCHITECTURES = {
@@ -33,15 +34,33 @@ def torch_cuda_version() -> str | None:
     return torch.version.cuda if torch else None
 
 
-def pip_requirement() -> str:
-    return f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={torch_cuda_version() or 13}.*"
+def driver_major() -> int | None:
+    """The newest CUDA that this machine's driver runs, if it has a driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+def fitting_majors() -> list[str]:
+    if version := torch_cuda_version():
+        return version.split(".")[:1]
+    return ["12"] if driver_major() == 12 else ["12", "13"]
+
+
+def pip_requirements() -> list[str]:
+    """pip's toolkits before CUDA 13 have no nvcc."""
+    toolkit = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={torch_cuda_version() or 13}.*"
+    return [] if fitting_majors() == ["12"] else [toolkit]
 
 
 def candidates() -> list[str]:
     """Every nvcc in sight, the user's choice first and pip's last."""
-    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
-    folders = [f"{home}/bin" for home in homes] + os.get_exec_path()
-    folders += [f"{sys.prefix}/bin", "/usr/local/cuda/bin"]
+    folders = [*os.get_exec_path(), f"{sys.prefix}/bin"]
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        folders.insert(0, f"{home}/bin")
+    else:
+        folders.append("/usr/local/cuda/bin")
     for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
         files = [file for file in package.files or [] if file.name == "nvcc"]
         folders += [str(file.locate().parent) for file in files]
@@ -64,8 +83,7 @@ def base_flags() -> list[str]:
 
 def objection(nvcc: str) -> str | None:
     """Why this nvcc does not fit, or None if it does."""
-    version = torch_cuda_version()
-    majors = (version.split(".")[0],) if version else SUPPORTED_MAJORS
+    majors = fitting_majors()
     release = re.search(r"release (\d+)\.", run(nvcc, "--version").stdout)
     if not release or release[1] not in majors:
         return f"it is not for CUDA {' or '.join(majors)}"
@@ -82,16 +100,19 @@ def find_nvcc() -> str:
         if reason is None:
             return nvcc
         passed_over += f"Passed over {nvcc}: {reason}\n"
+    if requirements := pip_requirements():
+        command = shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+    else:
+        command = "conda install -c conda-forge cuda-nvcc=12"
     raise FileNotFoundError(
-        f"torchroi found no nvcc that fits.\n{passed_over}To install one, run:\n"
-        f"    {sys.executable} -m pip install '{pip_requirement()}'\n"
+        f"torchroi found no nvcc that fits.\n{passed_over}To install one, run:\n    {command}\n"
         "Or set CUDA_HOME to a toolkit, or FORCE_CUDA=0 to leave out the CUDA kernels."
     )
 
 
 def missing_requirements() -> list[str]:
     fits = (objection(nvcc) is None for nvcc in candidates())
-    return [pip_requirement()] if wanted() and not any(fits) else []
+    return pip_requirements() if wanted() and not any(fits) else []
 
 
 def architectures(nvcc: str) -> list[str]:

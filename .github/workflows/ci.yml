@@ -8,10 +8,28 @@ on:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    container: nvidia/cuda:13.0.1-devel-ubuntu24.04 # for nvcc; no GPU is needed
     timeout-minutes: 90
     steps:
-      - run: apt-get update && apt-get install -y cmake g++ git python3-dev python3-venv
-      - uses: actions/checkout@v4
-      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: |
+            3.15
+            3.14
+      - name: Make room for two versions of torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+
+  other-platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04-arm, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version-file: .python-version
+      - run: scripts/test --backend cpu -m "not slow"
