@@ -1,4 +1,4 @@
-// Boxes with one box in each lane.
+// Boxes in vectors, one in each lane: a vector of x1, a vector of y1, and so on.
 #pragma once
 
 #include "cpu/support/storage.h"
@@ -34,6 +34,7 @@ TORCHROI_INLINE BoxLanes<T> load_boxes(const void* boxes, int64_t first, int64_t
     const int64_t left = 4 * count - i * kLanes<T>;
     parts[i] = left > 0 ? load<T>(corners + i * kLanes<T>, left) : Vec<T>{};
   }
+  // Two rounds of taking every other lane separate the four coordinates.
   using Even = Unzip<1, 0>;
   using Odd = Unzip<1, 1>;
   const Vec<T> xs[] = {shuffle<Even>(parts[0], parts[1]), shuffle<Even>(parts[2], parts[3])};
@@ -50,7 +51,7 @@ TORCHROI_INLINE void store_boxes(void* boxes, int64_t first, int64_t count,
   }
 }
 
-// Lane i holds box `indices[i]`.
+// Lane i holds box `indices[i]`. Lanes from `count` on repeat the first.
 template <class T, class Index>
 TORCHROI_INLINE BoxLanes<T> gather_boxes(const void* boxes, const Index* indices, int64_t count) {
   T corners[kLanes<T>][4];
@@ -62,12 +63,12 @@ TORCHROI_INLINE BoxLanes<T> gather_boxes(const void* boxes, const Index* indices
   return load_boxes<T>(corners, 0, kLanes<T>);
 }
 
-constexpr int kBlock = 16;
+constexpr int kBlockBoxes = 16;
 
-// Sixteen boxes.
+// The same number of boxes for every instruction set, so that a uint16_t has a bit for each.
 template <class T>
 struct BoxBlock {
-  static constexpr int kVectors = kBlock / kLanes<T>;
+  static constexpr int kVectors = kBlockBoxes / kLanes<T>;
   Vec<T> x1[kVectors], y1[kVectors], x2[kVectors], y2[kVectors];
 
   template <class Index>
@@ -75,7 +76,10 @@ struct BoxBlock {
     for (int i = 0; i < kVectors; ++i) {
       const int skipped = i * kLanes<T> < count ? i * kLanes<T> : 0;
       const BoxLanes<T> lanes = gather_boxes<T>(boxes, indices + skipped, count - skipped);
-      x1[i] = lanes.x1, y1[i] = lanes.y1, x2[i] = lanes.x2, y2[i] = lanes.y2;
+      x1[i] = lanes.x1;
+      y1[i] = lanes.y1;
+      x2[i] = lanes.x2;
+      y2[i] = lanes.y2;
     }
   }
   TORCHROI_INLINE BoxLanes<T> lanes(int i) const { return make_box(x1[i], y1[i], x2[i], y2[i]); }
@@ -90,8 +94,9 @@ struct BoxBlock {
   }
 };
 
+// A bit for each of a block's first `count` boxes.
 TORCHROI_INLINE unsigned first_bits(int64_t count) {
-  return (1u << minimum<int64_t>(count, kBlock)) - 1;
+  return (1u << minimum<int64_t>(count, kBlockBoxes)) - 1;
 }
 
 }  // namespace

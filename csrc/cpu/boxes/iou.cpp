@@ -1,4 +1,11 @@
-// The IoU family and its gradient, in tiles with the second boxes in the lanes.
+// The IoU family and its gradient. docs/cpu-boxes.md defines the terms.
+//
+// The matrix is cut into tiles, whose boxes stay in the L1 cache, and each thread takes a run of
+// them. Within a tile, one row's box meets a vector of columns' boxes at a time. Going back, a tile
+// sums gradients for its own rows and columns, and the tiles' sums are added in order afterwards,
+// so no two threads write one value.
+//
+// Paired IoU is a batch of 1 x 1 matrices, which would use one lane. There the batch fills them.
 #include "cpu/support/begin_target.h"
 
 #include "cpu/boxes/box_lanes.h"
@@ -7,13 +14,27 @@
 namespace torchroi {
 namespace {
 
+// For one vector of IoUs. Measured by `python -m benchmarks.box_costs`.
+constexpr double kPlainIouCycles = 8;
+constexpr double kPenalisedIouCycles = 20;
+constexpr double kIouGradientCycles = 50;
+// How many times dearer a vector is in a single row, where each box is loaded for one IoU only.
+constexpr double kSingleRowFactor = 4;
+
+const Route kPairsInLanes("iou_pairs_in_lanes");
+
+bool puts_pairs_in_lanes(const IouProblem& problem) {
+  return problem.rows == 1 && problem.columns == 1 && kPairsInLanes.taken_if(true);
+}
+
 // Tile sizes are fixed, so that partial gradients add up alike with any number of threads.
 struct IouTiles {
-  static constexpr int kRows = 128, kColumns = 512;
-  int64_t down, across;
+  static constexpr int kRows = 128;
+  static constexpr int kColumns = 512;
+  int64_t down, across;  // the number of tiles
 
   struct Tile {
-    int64_t batch, down, across;
+    int64_t batch, down, across;      // which tile
     int64_t first_row, first_column;  // within the batch entry
     int rows, columns;
   };
@@ -26,7 +47,8 @@ struct IouTiles {
   void for_each(const IouProblem& problem, Runtime& runtime, int threads, const Run& run) const {
     run_shares(runtime, threads, problem.batch * down * across, [&](int64_t begin, int64_t end) {
       for (int64_t tile = begin; tile < end; ++tile) {
-        const int64_t i = tile / across % down, j = tile % across;
+        const int64_t i = tile / across % down;
+        const int64_t j = tile % across;
         run(Tile{tile / across / down, i, j, i * kRows, j * kColumns,
                  int(minimum<int64_t>(kRows, problem.rows - i * kRows)),
                  int(minimum<int64_t>(kColumns, problem.columns - j * kColumns))});
@@ -37,7 +59,8 @@ struct IouTiles {
 
 template <class T>
 struct TileBoxes {
-  BoxLanes<T> rows[IouTiles::kRows / kLanes<T>], columns[IouTiles::kColumns / kLanes<T>];
+  BoxLanes<T> rows[IouTiles::kRows / kLanes<T>];
+  BoxLanes<T> columns[IouTiles::kColumns / kLanes<T>];
 
   TileBoxes(const IouProblem& problem, const IouTiles::Tile& tile) {
     load_all(problem.boxes1, tile.batch * problem.rows + tile.first_row, tile.rows, problem.kind,
@@ -49,19 +72,20 @@ struct TileBoxes {
     return box_in_lane<T>(rows[index / kLanes<T>], index % kLanes<T>);
   }
   static void load_all(const void* boxes, int64_t first, int count, IouKind kind, BoxLanes<T>* to) {
-    for (int i = 0; i < count; i += kLanes<T>)
+    for (int i = 0; i < count; i += kLanes<T>) {
       *to++ = load_boxes<T>(boxes, first + i, count - i, kind);
+    }
   }
 };
 
 template <class T>
 int iou_threads(const IouProblem& problem, const Runtime& runtime, double cycles_per_vector) {
-  const double per_row = problem.rows == 1 ? double(problem.columns) / kLanes<T> * 4
+  const double per_row = problem.rows == 1 ? double(problem.columns) / kLanes<T> * kSingleRowFactor
                                            : double(ceil_div(problem.columns, kLanes<T>));
   return threads_for(runtime, cycles_per_vector * per_row * problem.batch * problem.rows);
 }
 
-// With one row and one column the batch is a list of pairs, and it goes in the lanes.
+// Calls `run(first, count, a, b)` on each vector of pairs. `count` may exceed the lanes.
 template <class T, class Run>
 void for_each_pair_vector(const IouProblem& problem, Runtime& runtime, int threads,
                           const Run& run) {
@@ -74,6 +98,7 @@ void for_each_pair_vector(const IouProblem& problem, Runtime& runtime, int threa
   });
 }
 
+// Plain IoU has its own copy of the loop, with no test of the kind in it.
 template <class T, bool Plain>
 void iou_tile(const IouProblem& problem, const IouTiles::Tile& tile) {
   const TileBoxes<T> boxes(problem, tile);
@@ -93,8 +118,9 @@ void iou_tile(const IouProblem& problem, const IouTiles::Tile& tile) {
 
 template <class T>
 void iou(const IouProblem& problem, Runtime& runtime) {
-  const int threads = iou_threads<T>(problem, runtime, problem.kind == IouKind::Plain ? 8 : 20);
-  if (problem.rows == 1 && problem.columns == 1) {
+  const double cycles = problem.kind == IouKind::Plain ? kPlainIouCycles : kPenalisedIouCycles;
+  const int threads = iou_threads<T>(problem, runtime, cycles);
+  if (puts_pairs_in_lanes(problem)) {
     return for_each_pair_vector<T>(
         problem, runtime, threads,
         [&](int64_t first, int64_t count, const BoxLanes<T>& a, const BoxLanes<T>& b) {
@@ -141,7 +167,8 @@ void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile&
   const TileBoxes<T> boxes(problem, tile);
   const IouKind kind = problem.kind;
   const T eps = T(problem.eps);
-  const int columns = tile.columns, vectors = int(ceil_div(columns, kLanes<T>));
+  const int columns = tile.columns;
+  const int vectors = int(ceil_div(columns, kLanes<T>));
   const int64_t stride = backward.column_stride;
   BoxLanes<T> by_column[IouTiles::kColumns / kLanes<T>];
   for (int i = 0; i < vectors; ++i) by_column[i] = BoxLanes<T>{};
@@ -154,6 +181,7 @@ void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile&
     const auto upstream = [&](int i) {
       return load<T>(grad + i * kLanes<T> * stride, columns - i * kLanes<T>, stride);
     };
+    // See Note [Gradients of tiny boxes].
     if (has_no_tiny_side(boxes.row(row))) {
       for (int i = 0; i < vectors; ++i) {
         add_iou_gradient(a, boxes.columns[i], kind, eps, upstream(i), by_row, by_column[i]);
@@ -180,8 +208,8 @@ void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile&
 template <class T>
 void iou_backward(const IouBackwardProblem& backward, Runtime& runtime) {
   const IouProblem& problem = backward.forward;
-  const int threads = iou_threads<T>(problem, runtime, 50);
-  if (problem.rows == 1 && problem.columns == 1) {
+  const int threads = iou_threads<T>(problem, runtime, kIouGradientCycles);
+  if (puts_pairs_in_lanes(problem)) {
     return for_each_pair_vector<T>(
         problem, runtime, threads,
         [&](int64_t first, int64_t count, const BoxLanes<T>& a, const BoxLanes<T>& b) {

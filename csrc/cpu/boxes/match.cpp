@@ -1,4 +1,10 @@
-// Matching boxes to ground truths without the IoU matrix. Boxes go in the lanes, a chunk at a time.
+// Matching boxes to ground truths without storing the IoU matrix.
+//
+// The boxes are cut into sections, and each thread takes a run of those. A section is read in
+// chunks that stay in the L1 cache, with boxes in the lanes, while every truth passes over them.
+//
+// Low-quality matches need each truth's highest IoU with any box. So the first pass records each
+// section's highest, its peak, and a second pass searches again only where a peak is the highest.
 #include "cpu/support/begin_target.h"
 
 #include "cpu/boxes/box_lanes.h"
@@ -7,6 +13,10 @@
 
 namespace torchroi {
 namespace {
+
+// Measured by `python -m benchmarks.box_costs`.
+constexpr double kMatchCyclesPerBox = 4;
+constexpr double kMatchCyclesPerVector = 8;  // of IoUs
 
 template <class T>
 class Matcher {
@@ -20,8 +30,8 @@ class Matcher {
 
   void run(Runtime& runtime) {
     const int64_t truths = problem_.truth_count;
-    const int threads =
-        threads_for(runtime, double(problem_.box_count) * (4 + 8.0 * truths / kLanes<T>));
+    const double cycles_per_box = kMatchCyclesPerBox + kMatchCyclesPerVector * truths / kLanes<T>;
+    const int threads = threads_for(runtime, problem_.box_count * cycles_per_box);
     T* peaks = peaks_.zeros(problem_.allow_low_quality ? (sections_ + 1) * truths : 0);
     run_shares(runtime, threads, sections_, [&](int64_t begin, int64_t end) {
       for (int64_t section = begin; section < end; ++section) match_section(section, nullptr);
@@ -39,10 +49,10 @@ class Matcher {
   }
 
  private:
-  static constexpr int kChunk = 256, kMostSections = 64;
+  static constexpr int kChunk = 256;        // boxes
+  static constexpr int kMostSections = 64;  // bounds the memory for peaks
 
-  // Each section records its highest IoU with every truth. A second visit, given the `highest` of
-  // all, searches only the sections that attain one.
+  // The first pass if `highest` is null, and otherwise the second.
   void match_section(int64_t section, const T* highest) {
     T* peaks =
         problem_.allow_low_quality ? peaks_.data() + section * problem_.truth_count : nullptr;
@@ -65,9 +75,10 @@ class Matcher {
     return in_every_lane(read_box<T>(problem_.truths, first_truth_ + truth));
   }
 
-  // Returns the highest IoU. NaN fails every comparison, and so counts as no overlap.
-  TORCHROI_INLINE Vec<T> challenge(int64_t truth, const BoxLanes<T>* boxes, int vectors,
-                                   Vec<T>* best_iou, IntVec<T>* best_truth) const {
+  // Makes `truth` the best of each box that overlaps it more than any before, and returns each
+  // lane's highest IoU with it. NaN fails every comparison, and so counts as no overlap.
+  TORCHROI_INLINE Vec<T> update_best(int64_t truth, const BoxLanes<T>* boxes, int vectors,
+                                     Vec<T>* best_iou, IntVec<T>* best_truth) const {
     const BoxLanes<T> lanes = truth_lanes(truth);
     Vec<T> peak{};
     for (int i = 0; i < vectors; ++i) {
@@ -84,7 +95,7 @@ class Matcher {
     Vec<T> best_iou[kChunk / kLanes<T>] = {};
     IntVec<T> best_truth[kChunk / kLanes<T>] = {};
     for (int64_t truth = 0; truth < problem_.truth_count; ++truth) {
-      const Vec<T> peak = challenge(truth, boxes, vectors, best_iou, best_truth);
+      const Vec<T> peak = update_best(truth, boxes, vectors, best_iou, best_truth);
       if (peaks) peaks[truth] = maximum(peaks[truth], reduce_lanes<Reduction::Max>(peak));
     }
     memcpy(static_cast<T*>(problem_.ious) + first, best_iou, count * sizeof(T));
@@ -95,6 +106,7 @@ class Matcher {
     }
   }
 
+  // Gives its best truth to each box that attains some truth's highest IoU.
   void promote(const BoxLanes<T>* boxes, int64_t first, int count, const T* peaks,
                const T* highest) const {
     unsigned promoted[kChunk / kLanes<T>] = {};
@@ -103,8 +115,8 @@ class Matcher {
       if (peaks[truth] == 0 || peaks[truth] < highest[truth]) continue;
       const BoxLanes<T> lanes = truth_lanes(truth);
       for (int i = 0; i < vectors; ++i) {
-        promoted[i] |= lanes_above<true>(as_matched(problem_, plain_iou(lanes, boxes[i])),
-                                         splat<Vec<T>>(highest[truth]));
+        const Vec<T> iou = as_matched(problem_, plain_iou(lanes, boxes[i]));
+        promoted[i] |= lanes_above<true>(iou, splat<Vec<T>>(highest[truth]));
       }
     }
     for (int i = 0; i < vectors; ++i) {
@@ -113,7 +125,7 @@ class Matcher {
       Vec<T> best_iou{};
       IntVec<T> best_truth{};
       for (int64_t truth = 0; truth < problem_.truth_count; ++truth) {
-        challenge(truth, boxes + i, 1, &best_iou, &best_truth);
+        update_best(truth, boxes + i, 1, &best_iou, &best_truth);
       }
       for (unsigned bits = promoted[i]; bits; bits &= bits - 1) {
         const int lane = __builtin_ctz(bits);
@@ -124,7 +136,7 @@ class Matcher {
 
   const MatchProblem& problem_;
   int64_t first_truth_, first_box_, section_size_, sections_;
-  Scratch<T> peaks_;
+  Scratch<T> peaks_;  // [sections + 1, truths]; the last row is the highest of the others
 };
 
 template <class T>

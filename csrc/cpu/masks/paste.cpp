@@ -1,4 +1,8 @@
-// Pasting masks. Each image row is a blend of two mask rows that were stretched to the box's width.
+// Pasting masks.
+//
+// A task takes one mask, and writes only the pixels that it touches: the op has zeroed the rest.
+// Bilinear sampling is separable, so two mask rows are stretched to the box's width once, and every
+// image row between them is a blend of those, a vector at a time.
 #include "cpu/support/begin_target.h"
 
 #include "cpu/support/storage.h"
@@ -7,6 +11,10 @@
 
 namespace torchroi {
 namespace {
+
+// Measured by `python -m benchmarks.box_costs`.
+constexpr double kPasteCyclesPerMask = 2000;
+constexpr double kPasteCyclesPerImagePixel = 1.0 / 16;
 
 // Taps rise with the pixel, so those that touch the mask are consecutive.
 template <class T>
@@ -37,10 +45,11 @@ class Paster {
     const auto stretch = [&](int row, T* target) {
       for (int x = 0; x < width; ++x) target[x] = mask.along_row(row, taps[x]);
     };
-    int upper_row = -3;
+    int upper_row = -3;  // Taps start at cell -1, so neither row is stretched yet.
     for (int y = rows.begin; y < rows.end; ++y) {
       const MaskTap<T> tap = mask.y.tap(y);
       if (tap.cell != upper_row) {
+        // One cell further down, the lower row becomes the upper.
         std::swap(upper, lower);
         if (tap.cell != upper_row + 1) stretch(tap.cell, upper);
         stretch(tap.cell + 1, lower);
@@ -64,10 +73,14 @@ class Paster {
 template <class T>
 void paste(const PasteProblem& problem, Runtime& runtime) {
   const int64_t pixels = int64_t(problem.height) * problem.width;
-  const int threads = threads_for(runtime, problem.count * (pixels / 16.0 + 2000));
+  const double cycles_per_mask = kPasteCyclesPerMask + kPasteCyclesPerImagePixel * pixels;
+  const int threads = threads_for(runtime, problem.count * cycles_per_mask);
   run_tasks_with<Paster<T>>(runtime, threads, problem.count, [&](int64_t index, Paster<T>& paster) {
-    visit_storage<T>(problem.output, problem.output_dtype,
-                     [&](auto* output) { paster.paste(problem, index, output + index * pixels); });
+    const auto paste_into = [&](auto* output) {
+      paster.paste(problem, index, output + index * pixels);
+    };
+    if (problem.output_dtype == DType::Bool) return paste_into(static_cast<Bool*>(problem.output));
+    visit_floats<T>(problem.output, problem.output_dtype, paste_into);
   });
 }
 

@@ -19,10 +19,13 @@ TORCHROI_INLINE bool lies_in_rows(const Matrix& matrix) {
   return matrix.column_stride == 1 && matrix.row_stride != 1 && matrix.rows > 1;
 }
 
+constexpr int kPrefetchBytes = 4 * kCacheLine;
+
 // These three move up to a vector's worth of such a matrix's rows.
 template <class T, class S>
 void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* target, int step) {
-  const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
+  const int64_t columns = matrix.columns;
+  const int64_t row_stride = matrix.row_stride;
   Vec<T> tile[kLanes<T>];
   if (rows == kLanes<T> && columns >= kLanes<T>) {
     // The last tile overlaps the one before, which is cheaper than a partial one.
@@ -33,7 +36,7 @@ void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* tar
       for (int row = 0; row < kLanes<T>; ++row, from += row_stride) {
         tile[row] = load<T>(from);
         // Sixteen short streams are more than the hardware prefetcher follows.
-        __builtin_prefetch(reinterpret_cast<const char*>(from) + 256);
+        __builtin_prefetch(reinterpret_cast<const char*>(from) + kPrefetchBytes);
       }
       transpose<T>(tile);
       Vec<T>* to = target + column * step;
@@ -58,7 +61,8 @@ void load_lane_rows(const S* source, int rows, const Matrix& matrix, Vec<T>* tar
 
 template <class T, class S>
 void store_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& matrix, S* target) {
-  const int64_t columns = matrix.columns, row_stride = matrix.row_stride;
+  const int64_t columns = matrix.columns;
+  const int64_t row_stride = matrix.row_stride;
   Vec<T> tile[kLanes<T>];
   if (rows == kLanes<T> && columns >= kLanes<T>) {
     for (int64_t next = 0; next < columns; next += kLanes<T>) {
@@ -92,7 +96,7 @@ void store_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& mat
 // Transposes into a buffer first, because streaming needs whole cache lines in order.
 template <class T, class S>
 void stream_lane_rows(const Vec<T>* source, int step, int rows, const Matrix& matrix, S* target) {
-  constexpr int64_t kChunk = 256;
+  constexpr int64_t kChunk = 256;  // columns
   S buffer[kLanes<T> * kChunk];
   for (int64_t first = 0; first < matrix.columns; first += kChunk) {
     const int64_t count = minimum(kChunk, matrix.columns - first);
@@ -125,8 +129,9 @@ void load_columns(const Matrix matrix, Vec<T>* target) {
       return;
     }
     for (int64_t column = 0; column < matrix.columns; ++column, source += matrix.column_stride) {
-      for (int row = 0; row < matrix.rows; row += kLanes<T>)
+      for (int row = 0; row < matrix.rows; row += kLanes<T>) {
         *target++ = load<T>(source + row * row_stride, matrix.rows - row, row_stride);
+      }
     }
   });
 }
@@ -140,8 +145,11 @@ void store_columns(const Vec<T>* source, const Matrix matrix) {
       for (int row = 0; row < matrix.rows; row += kLanes<T>) {
         const int rows = minimum<int64_t>(kLanes<T>, matrix.rows - row);
         auto* first = target + row * matrix.row_stride;
-        matrix.streamed ? stream_lane_rows<T>(source++, step, rows, matrix, first)
-                        : store_lane_rows<T>(source++, step, rows, matrix, first);
+        if (matrix.streamed) {
+          stream_lane_rows<T>(source++, step, rows, matrix, first);
+        } else {
+          store_lane_rows<T>(source++, step, rows, matrix, first);
+        }
       }
       return;
     }
@@ -151,8 +159,11 @@ void store_columns(const Vec<T>* source, const Matrix matrix) {
         matrix.streamed && matrix.dtype == kDType<T> && misalignment % kCacheLine == 0;
     for (int64_t column = 0; column < matrix.columns; ++column, target += matrix.column_stride) {
       for (int row = 0; row < matrix.rows; row += kLanes<T>, ++source) {
-        streamed ? stream_vector(target + row, source)
-                 : store<T>(target + row, *source, matrix.rows - row);
+        if (streamed) {
+          stream_vector(target + row, source);
+        } else {
+          store<T>(target + row, *source, matrix.rows - row);
+        }
       }
     }
   };
@@ -164,7 +175,7 @@ void store_columns(const Vec<T>* source, const Matrix matrix) {
 class Prefetcher {
  public:
   Prefetcher(const Matrix& matrix, int64_t steps) : next_(static_cast<const char*>(matrix.data)) {
-    constexpr int64_t kMostBytes = 32 << 10;
+    constexpr int64_t kMostBytes = 32 << 10;  // about an L1 cache
     const int64_t bytes = matrix.rows * matrix.columns * element_bytes(matrix.dtype);
     const bool dense = matrix.column_stride == 1 && matrix.row_stride == matrix.columns;
     lines_per_step_ = dense && bytes <= kMostBytes ? int(bytes / kCacheLine / (steps + 1) + 1) : 0;

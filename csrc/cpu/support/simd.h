@@ -9,6 +9,8 @@
 #define TORCHROI_X86(name) _mm256_##name
 #elif defined(__x86_64__)
 #define TORCHROI_X86(name) _mm_##name
+#elif defined(__aarch64__)
+#define TORCHROI_NEON
 #endif
 
 // Loops over a few vectors must unroll for those vectors to stay in registers.
@@ -17,7 +19,8 @@
 namespace torchroi {
 namespace {
 
-constexpr int kVectorBytes = TORCHROI_VECTOR_BYTES, kCacheLine = 64;
+constexpr int kVectorBytes = TORCHROI_VECTOR_BYTES;
+constexpr int kCacheLine = 64;
 
 template <class T, int Count>
 struct VectorOf {
@@ -41,6 +44,8 @@ constexpr unsigned kEveryLane = (1u << kLanes<T>)-1;
 template <class T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
+// NEON's own minimum and maximum treat NaN and -0 otherwise than x86's, so it keeps the generic
+// comparison and selection, which give x86's bits.
 #ifdef TORCHROI_X86
 TORCHROI_INLINE Vec<float> minimum(Vec<float> a, Vec<float> b) {
   return TORCHROI_X86(min_ps)(a, b);
@@ -72,6 +77,12 @@ TORCHROI_INLINE V multiply_add(V a, V b, V sum) {
   } else {
     return TORCHROI_X86(fmadd_pd)(a, b, sum);
   }
+#elif defined(TORCHROI_NEON)
+  if constexpr (sizeof(Scalar<V>) == 4) {
+    return V(vfmaq_f32(float32x4_t(sum), float32x4_t(a), float32x4_t(b)));
+  } else {
+    return V(vfmaq_f64(float64x2_t(sum), float64x2_t(a), float64x2_t(b)));
+  }
 #else
   return a * b + sum;
 #endif
@@ -82,21 +93,53 @@ template <class V, class T = std::decay_t<decltype(std::declval<V>()[0])>,
           class = std::enable_if_t<std::is_floating_point_v<T>>>
 TORCHROI_INLINE V exp(V x) {
   constexpr bool kSingle = sizeof(T) == 4;
-  constexpr int kDigits = std::numeric_limits<T>::digits - 1,
-                kBias = std::numeric_limits<T>::max_exponent - 1;
+  constexpr int kDigits = std::numeric_limits<T>::digits - 1;
+  constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+  // Adding this rounds to an integer, and leaves it in the low bits.
   constexpr T kRounder = T(1.5) * T(int64_t(1) << kDigits);
   x = maximum(x, splat<V>(T(-1.3) * kBias));
-  const V shifted = x * T(1.4426950408889634) + kRounder, twos = shifted - kRounder;
+  const V shifted = x * T(1.4426950408889634) + kRounder;
+  const V twos = shifted - kRounder;
   // ln 2 in two parts, the first so short that its product is exact.
   const V rest = (x - twos * T(0.693145751953125)) - twos * T(1.42860682030941723e-6);
   V series = splat<V>(1);
   TORCHROI_UNROLL
-  for (int power = kSingle ? 7 : 13; power > 0; --power)
+  for (int power = kSingle ? 7 : 13; power > 0; --power) {
     series = multiply_add(series, rest * (T(1) / power), splat<V>(1));
+  }
   // Two factors, so that a subnormal result rounds as it should.
-  const IntVec<T> exponent = IntVec<T>(shifted) - IntVec<T>(splat<V>(kRounder)),
-                  half = exponent >> 1;
+  const IntVec<T> exponent = IntVec<T>(shifted) - IntVec<T>(splat<V>(kRounder));
+  const IntVec<T> half = exponent >> 1;
   return series * V((half + kBias) << kDigits) * V((exponent - half + kBias) << kDigits);
+}
+
+// Bit i is set if lane i of a comparison's result is true.
+template <class T, class Mask>
+TORCHROI_INLINE unsigned movemask(Mask mask) {
+#if TORCHROI_VECTOR_BYTES == 64
+  if constexpr (sizeof(T) == 4) {
+    return _mm512_movepi32_mask(__m512i(mask));
+  } else {
+    return _mm512_movepi64_mask(__m512i(mask));
+  }
+#elif defined(TORCHROI_X86)
+  if constexpr (sizeof(T) == 4) {
+    return TORCHROI_X86(movemask_ps)(Vec<T>(mask));
+  } else {
+    return TORCHROI_X86(movemask_pd)(Vec<T>(mask));
+  }
+#elif defined(TORCHROI_NEON)
+  // NEON has no such instruction: each lane keeps its own bit, and the lanes are summed.
+  if constexpr (sizeof(T) == 4) {
+    return vaddvq_u32(vandq_u32(uint32x4_t(mask), uint32x4_t{1, 2, 4, 8}));
+  } else {
+    return unsigned(vaddvq_u64(vandq_u64(uint64x2_t(mask), uint64x2_t{1, 2})));
+  }
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) bits |= (mask[lane] & 1) << lane;
+  return bits;
+#endif
 }
 
 // Bit i is set if lane i of `a` is above that of `b`, or with OrEqual at least it.
@@ -109,18 +152,7 @@ TORCHROI_INLINE unsigned lanes_above(V a, V b) {
     return _mm512_cmp_pd_mask(a, b, OrEqual ? _CMP_GE_OQ : _CMP_GT_OQ);
   }
 #else
-  const auto mask = OrEqual ? a >= b : a > b;
-#ifdef TORCHROI_X86
-  if constexpr (sizeof(Scalar<V>) == 4) {
-    return TORCHROI_X86(movemask_ps)(V(mask));
-  } else {
-    return TORCHROI_X86(movemask_pd)(V(mask));
-  }
-#else
-  unsigned bits = 0;
-  for (int lane = 0; lane < kLanes<Scalar<V>>; ++lane) bits |= (mask[lane] & 1) << lane;
-  return bits;
-#endif
+  return movemask<Scalar<V>>(OrEqual ? a >= b : a > b);
 #endif
 }
 
@@ -141,7 +173,7 @@ TORCHROI_INLINE unsigned lanes_within(const Vec<T> (&values)[Count], const T* li
   auto within = values[0] <= limits[0];
   TORCHROI_UNROLL
   for (int k = 1; k < Count; ++k) within &= values[k] <= limits[k * stride];
-  return lanes_above<true>(Vec<T>{}, Vec<T>(within)) ^ kEveryLane<T>;
+  return movemask<T>(within);
 }
 
 template <class V>
@@ -180,6 +212,7 @@ struct Unzip {
   }
 };
 
+// Exchanges lanes that are `Distance` apart.
 template <int Distance>
 struct Swap {
   static constexpr int source(int lane, int) { return lane ^ Distance; }
@@ -188,7 +221,8 @@ struct Swap {
 // Shuffles inside 128 bits are the cheap ones, so small squares go first and then move as wholes.
 template <class T>
 TORCHROI_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
-  constexpr int kSide = 16 / sizeof(T), kSquares = kLanes<T> / kSide;
+  constexpr int kSide = 16 / sizeof(T);
+  constexpr int kSquares = kLanes<T> / kSide;
   Vec<T> next[kLanes<T>];
   TORCHROI_UNROLL
   for (int round = 1; round < kSide; round *= 2) {

@@ -54,15 +54,24 @@ template <class T, class Narrow>
 TORCHROI_INLINE VecLike<uint32_t, T> zero_extend(Narrow narrow) {
   using Words = VecLike<uint32_t, T>;
 #if TORCHROI_VECTOR_BYTES == 64
-  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 32)
+  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 32) {
     return Words(_mm512_cvtepu16_epi32(__m256i(narrow)));
-  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 16)
+  }
+  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 16) {
     return Words(_mm512_cvtepu8_epi32(__m128i(narrow)));
+  }
 #elif TORCHROI_VECTOR_BYTES == 32
-  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 16)
+  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 16) {
     return Words(_mm256_cvtepu16_epi32(__m128i(narrow)));
+  }
   if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 8) {
     return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(reinterpret_bits<int64_t>(narrow))));
+  }
+#elif defined(TORCHROI_NEON)
+  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 8) return Words(vmovl_u16(uint16x4_t(narrow)));
+  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 4) {
+    const uint8x8_t bytes = vcreate_u8(reinterpret_bits<uint32_t>(narrow));
+    return Words(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
   }
 #endif
   return __builtin_convertvector(narrow, Words);
@@ -74,10 +83,13 @@ TORCHROI_INLINE VecLike<float, T> widen_float16(VecLike<uint16_t, T> halves) {
   if constexpr (sizeof(T) == 4) return _mm512_cvtph_ps(__m256i(halves));
 #elif TORCHROI_VECTOR_BYTES == 32
   if constexpr (sizeof(T) == 4) return _mm256_cvtph_ps(__m128i(halves));
+#elif defined(TORCHROI_NEON)
+  if constexpr (sizeof(T) == 4) return Vec<T>(vcvt_f32_f16(float16x4_t(halves)));
 #endif
   using Floats = VecLike<float, T>;
   using Words = VecLike<uint32_t, T>;
-  const Words bits = zero_extend<T>(halves), size = bits & 0x7fff;
+  const Words bits = zero_extend<T>(halves);
+  const Words size = bits & 0x7fff;
   const Words normal = (size << 13) + ((127 - 15) << 23);
   const Floats subnormal = __builtin_convertvector(VecLike<int32_t, T>(size), Floats) * 0x1p-24f;
   const Words value = size < 0x400    ? Words(subnormal)
@@ -92,6 +104,8 @@ TORCHROI_INLINE VecLike<uint16_t, T> narrow_float16(VecLike<float, T> floats) {
   using Halves = VecLike<uint16_t, T>;
 #if TORCHROI_VECTOR_BYTES > 16
   if constexpr (sizeof(T) == 4) return Halves(TORCHROI_X86(cvtps_ph)(floats, 0));
+#elif defined(TORCHROI_NEON)
+  if constexpr (sizeof(T) == 4) return Halves(vcvt_f16_f32(float32x4_t(floats)));
 #endif
   using Floats = VecLike<float, T>;
   using Words = VecLike<uint32_t, T>;
@@ -107,7 +121,8 @@ TORCHROI_INLINE VecLike<uint16_t, T> narrow_float16(VecLike<float, T> floats) {
 template <class T>
 TORCHROI_INLINE VecLike<uint16_t, T> narrow_bfloat16(VecLike<float, T> floats) {
   using Words = VecLike<uint32_t, T>;
-  const Words bits = Words(floats), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Words bits = Words(floats);
+  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return __builtin_convertvector(floats == floats ? rounded : Words{} + 0x7fc0,
                                  VecLike<uint16_t, T>);
 }
@@ -164,9 +179,10 @@ template <class T, class S>
 TORCHROI_INLINE Vec<T> load(const S* source, int64_t count, int64_t stride) {
   if (stride == 1) return load<T>(source, count);
   using Raw = VecLike<Bits<S>, T>;
-  if (stride == 0)
+  if (stride == 0) {
     return when(lane_numbers<T>() < LaneInt<T>(minimum<int64_t>(count, kLanes<T>)),
                 decode<T, S>(splat<Raw>(Bits<S>(*source))));
+  }
   Bits<S> gathered[kLanes<T>] = {};
   const int lanes = minimum<int64_t>(count, kLanes<T>);
   for (int lane = 0; lane < lanes; ++lane) gathered[lane] = Bits<S>(source[lane * stride]);
@@ -180,6 +196,8 @@ TORCHROI_INLINE T load_one(const S* source) {
   } else if constexpr (std::is_same_v<S, Float16>) {
 #if TORCHROI_VECTOR_BYTES > 16
     return _cvtsh_ss(uint16_t(*source));
+#elif defined(TORCHROI_NEON)
+    return float(reinterpret_bits<float16_t>(*source));
 #else
     return load<T>(source, 1)[0];
 #endif
@@ -202,11 +220,12 @@ TORCHROI_INLINE void store(S* target, Vec<T> values, int64_t count = kLanes<T>) 
 
 template <class T, class S>
 void store_run(S* target, const T* values, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes<T>)
+  for (int64_t i = 0; i < count; i += kLanes<T>) {
     store<T>(target + i, load<T>(values + i, count - i), count - i);
+  }
 }
 
-// An output of this size does not stay in the cache anyway.
+// An output of this size does not stay in the cache anyway: it is about the size of an L3.
 constexpr int64_t kStreamedBytes = 16 << 20;
 
 // `target` is aligned to a vector.
@@ -224,8 +243,8 @@ TORCHROI_INLINE void stream_vector(void* target, const void* source) {
 inline void stream_bytes(void* target, const void* source, int64_t bytes) {
   char* to = static_cast<char*>(target);
   const char* from = static_cast<const char*>(source);
-  const int64_t head = minimum<int64_t>(bytes, -uintptr_t(to) % kCacheLine),
-                end = head + (bytes - head) / kCacheLine * kCacheLine;
+  const int64_t head = minimum<int64_t>(bytes, -uintptr_t(to) % kCacheLine);
+  const int64_t end = head + (bytes - head) / kCacheLine * kCacheLine;
   if (head > 0) memcpy(to, from, head);
   for (int64_t i = head; i < end; i += kVectorBytes) stream_vector(to + i, from + i);
   if (end < bytes) memcpy(to + end, from + end, bytes - end);

@@ -16,8 +16,8 @@ class Scratch {
     if (count > capacity_) {
       capacity_ = maximum(count, capacity_ + capacity_ / 2);
       memory_.reset(new char[capacity_ * sizeof(Item) + kCacheLine]);
-      items_ = reinterpret_cast<Item*>((uintptr_t(memory_.get()) + kCacheLine - 1) / kCacheLine *
-                                       kCacheLine);
+      const uintptr_t address = uintptr_t(memory_.get());
+      items_ = reinterpret_cast<Item*>((address + kCacheLine - 1) / kCacheLine * kCacheLine);
     }
     return items_;
   }
@@ -34,9 +34,11 @@ class Scratch {
   int64_t capacity_ = 0;
 };
 
+// The least work that pays for waking a thread. Measured by `python -m benchmarks.box_costs`.
+constexpr double kCyclesPerThread = 20000;
+
 // The threads worth waking for a job of about this many CPU cycles.
 inline int threads_for(const Runtime& runtime, double cycles) {
-  constexpr double kCyclesPerThread = 20000;
   if (cycles < 2 * kCyclesPerThread) return 1;
   return int(minimum<double>(runtime.thread_count(), cycles / kCyclesPerThread));
 }
@@ -69,8 +71,9 @@ void run_shares(Runtime& runtime, int threads, int64_t count, const Run& run) {
 // Threads that first touch the same huge page at once each clear a copy of it, so an output that
 // they write interleaved is faulted in beforehand, a share each.
 inline void fault_in(Runtime& runtime, int threads, void* data, int64_t bytes) {
-  constexpr int64_t kPage = 4096, kWorthwhile = 4 << 20;
-  if (threads == 1 || bytes < kWorthwhile) return;
+  constexpr int64_t kPage = 4096;
+  constexpr int64_t kTwoHugePages = 4 << 20;
+  if (threads == 1 || bytes < kTwoHugePages) return;
   run_shares(runtime, threads, bytes / kPage, [&](int64_t begin, int64_t end) {
     for (int64_t page = begin; page < end; ++page) static_cast<char*>(data)[page * kPage] = 0;
   });
