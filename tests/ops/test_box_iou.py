@@ -93,6 +93,14 @@ def test_narrow_dtypes_do_not_overflow(box_iou, dtype, first, second, iou):
     )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "offset"), [(torch.int32, 2**26), (torch.int64, 2**26), (torch.int64, -(2**50))]
+)
+def test_far_integer_boxes_keep_their_size(box_iou, dtype, offset):
+    boxes = torch.tensor([[0, 0, 3, 3], [1, 0, 4, 3]], dtype=dtype) + offset
+    assert_identical(box_iou(boxes, boxes), floats([[1, 0.5], [0.5, 1]]))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_a_box_with_itself_is_exactly_one(box_iou, dtype):
     boxes = inputs.proposals(60, dtype=dtype)

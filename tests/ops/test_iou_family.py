@@ -8,16 +8,19 @@ import pytest
 import reference
 import torch
 import torchvision
+from emulator import active_library
 from op_checks import (
     assert_identical,
     assert_near,
     assert_same_function,
     floats,
     on,
+    only_on,
     with_gradients,
 )
 
 import torchroi
+from benchmarks.forcing import forced
 
 MATRIX_OPS = {
     "iou": "box_iou",
@@ -181,6 +184,96 @@ def test_degenerate_boxes_keep_torchvisions_finite_results(paired, kind):
 def test_zero_denominators_without_eps(matrix, kind):
     expected = partial(reference.pairwise_iou, kind=kind, eps=0.0)
     assert_same_function(partial(matrix, eps=0.0), expected, DEGENERATE, DEGENERATE)
+
+
+tiny_sides = pytest.mark.parametrize(
+    ("dtype", "side"),
+    [
+        (torch.float32, 1e-10),
+        (torch.float32, 1e-20),
+        (torch.float64, 1e-20),
+        (torch.float64, 1e-158),
+    ],
+)
+
+
+def boxes_of_about(side, count, seed, dtype):
+    """Overlapping boxes, whose sides are one to three times `side`."""
+    corners = inputs.uniform(count, 4, seed=seed, dtype=torch.float64) + floats([-1, -1, 1, 1])
+    return (corners * side).to(dtype)
+
+
+def assert_rows_near(actual, expected):
+    """Areas of 1e-40 are subnormal in float32, and keep five digits."""
+    error = (actual.double() - expected).abs().amax(-1)
+    assert (error <= 1e-4 * expected.abs().amax(-1)).all()
+
+
+def without_eps(function, kind):
+    return partial(function, eps=0.0) if kind in ("diou", "ciou") else function
+
+
+@every_kind
+@tiny_sides
+def test_tiny_boxes_have_the_gradients_of_larger_ones_rescaled(matrix, paired, kind, dtype, side):
+    boxes = boxes_of_about(side, 19, 0, dtype), boxes_of_about(side, 19, 1, dtype)
+    larger = [tensor.double() / side for tensor in boxes]
+    for ours, theirs in [(matrix, reference.pairwise_iou), (paired, reference.paired_iou)]:
+        _, *actual = with_gradients(without_eps(ours, kind), *boxes)
+        _, *expected = with_gradients(partial(theirs, kind=kind, eps=0.0), *larger, dtype=dtype)
+        assert_rows_near(torch.cat(actual), torch.cat(expected) / side)
+
+
+@every_kind
+def test_tiny_boxes_among_ordinary_and_flat_ones_have_the_right_gradients(matrix, paired, kind):
+    tiny = boxes_of_about(1e-20, 3, 0, torch.float32)
+    boxes = torch.cat([tiny, inputs.boxes(3), floats([[0, 0, 0, 0], [-1, 0, 1, 0]])])
+    cases = [
+        (matrix, reference.pairwise_iou, (boxes, tiny * 1.3)),
+        (matrix, reference.pairwise_iou, (tiny * 1.3, boxes)),
+        (matrix, reference.pairwise_iou, (boxes[3:6], tiny)),
+        (paired, reference.paired_iou, (boxes, tiny[0].expand(8, 4) * 1.3)),
+    ]
+    for ours, theirs, pair in cases:
+        _, *actual = with_gradients(ours, *pair)
+        wide = [tensor.double() for tensor in pair]
+        _, *expected = with_gradients(partial(theirs, kind=kind), *wide, dtype=torch.float32)
+        for gradient, wanted in zip(actual, expected, strict=True):
+            assert_rows_near(gradient.flatten(), wanted.flatten())
+
+
+@every_kind
+@tiny_sides
+def test_tiny_boxes_have_the_right_forward_derivative(paired, kind, dtype, side):
+    boxes = boxes_of_about(side, 5, 0, dtype), boxes_of_about(side, 5, 1, dtype)
+    tangents = inputs.normal(2, 5, 4, dtype=dtype).unbind()
+    _, actual = torch.func.jvp(without_eps(paired, kind), boxes, tangents)
+    _, expected = torch.func.jvp(
+        partial(reference.paired_iou, kind=kind, eps=0.0),
+        tuple(tensor.double() / side for tensor in boxes),
+        tuple(tensor.double() for tensor in tangents),
+    )
+    assert_rows_near(actual, expected / side)
+
+
+@every_kind
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_gradients_are_finite_for_sides_of_every_size(matrix, paired, dtype):
+    smallest = math.log10(torch.finfo(dtype).tiny)
+    sides = torch.logspace(smallest, 3, 150, dtype=torch.float64)[:, None]
+    boxes = boxes_of_about(sides, 150, 0, dtype), boxes_of_about(sides, 150, 1, dtype)
+    for function in (matrix, paired):
+        assert all(result.isfinite().all() for result in with_gradients(function, *boxes))
+
+
+@every_kind
+def test_pairs_are_right_as_tiles_too(paired, backend, kind):
+    only_on(backend, "cpu")
+    boxes = inputs.boxes(19), inputs.boxes(19, seed=1)
+    expected = paired(*boxes)
+    with forced(active_library(), "iou_pairs_in_lanes", False):
+        assert_identical(paired(*boxes), expected)
+        assert_same_function(paired, partial(reference.paired_iou, kind=kind), *boxes)
 
 
 @every_kind

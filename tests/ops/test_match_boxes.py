@@ -107,6 +107,26 @@ def test_agrees_with_torchvision(match, low_quality):
     assert_identical(match(gt_boxes, boxes, 0.7, 0.3, low_quality), expected)
 
 
+@with_and_without_low_quality
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_far_integer_boxes_match_as_their_float32_matrix_does(match, dtype, low_quality):
+    gt_boxes, boxes = inputs.grid_boxes(9, dtype=dtype), inputs.grid_boxes(300, 12, 1, dtype)
+    expected = reference.match_boxes(gt_boxes.float(), boxes.float(), 0.7, 0.3, low_quality)
+    assert_identical(match(gt_boxes + 2**26, boxes + 2**26, 0.7, 0.3, low_quality), expected)
+
+
+def test_integer_boxes_ious_are_rounded_before_they_are_compared(match):
+    def tall(*heights):
+        return torch.tensor([[0, 0, 1, height] for height in heights])
+
+    # IoUs that differ by 1e-9 round to the same float32, and 0.7 rounds down.
+    boxes = tall(7 * 10**8 - 1, 7 * 10**8, 3 * 10**8 - 1)
+    indices, iou = match(tall(10**9), boxes, 0.7, 0.3)
+    assert_identical((indices, iou), (torch.tensor([0, 0, -2]), floats([0.7, 0.7, 0.3])))
+    assert match(tall(10**9), boxes, 0.9, 0.8, True)[0].tolist() == [0, 0, -1]
+    assert match(boxes, tall(10**9), 0.5, 0.5)[0].tolist() == [0]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("truths", "count"), [(0, 5), (4, 0), (7, 300), (40, 9)])
 def test_the_iou_is_differentiable_in_every_band(match, dtype, truths, count):

@@ -7,9 +7,11 @@ import pytest
 import reference
 import torch
 import torchvision
+from emulator import active_library
 from op_checks import assert_identical, floats, on, only_on
 
 import torchroi
+from benchmarks.forcing import forced
 
 THRESHOLDS = [0.0, 0.01, 0.3, 0.5, 0.7, 0.99, 1.0]
 SQUARE = [0, 0, 10, 10]
@@ -54,6 +56,16 @@ def test_the_comparison_is_with_box_ious_own_quotient(device):
         iou = on(device, torchroi.box_iou)(pair, pair)[0, 1]
         assert kept(device, pair.tolist(), iou.item()) == [0, 1]
         assert kept(device, pair.tolist(), iou.nextafter(floats(0)).item()) == [0]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_far_integer_boxes_are_compared_by_box_ious_own_quotient(device, dtype):
+    scores = floats([0.9, 0.8])
+    pairs = inputs.proposals(40, per_object=100).to(dtype).view(20, 2, 4)
+    for pair in [*pairs, torch.tensor([[0, 0, 3, 3]] * 2, dtype=dtype)]:
+        iou = reference.pairwise_iou(pair.double(), pair.double())[0, 1].float()
+        assert run(device, pair + 2**26, scores, iou.item()).tolist() == [0, 1]
+        assert run(device, pair + 2**26, scores, iou.nextafter(floats(0)).item()).tolist() == [0]
 
 
 def test_a_suppressed_box_suppresses_nothing(device):
@@ -210,6 +222,30 @@ def test_every_arrangement_at_scale(device, backend, name):
     only_on(backend, "cpu", "cuda")
     threshold = {"nested": 0.9, "disjoint": 0.5, "mixed": 0.03, "thin": 0.02}.get(name, 0.15)
     check(device, inputs.arranged(name, 20000), inputs.scores(20000), threshold)
+
+
+@pytest.mark.parametrize("taken", [False, True])
+@pytest.mark.parametrize("name", inputs.ARRANGEMENTS)
+def test_sweeps_alone_and_the_tree_alone_are_right(device, backend, name, taken):
+    only_on(backend, "cpu")
+    with forced(active_library(), "nms_tree", taken):
+        for count, threshold in [(2, 0.0), (17, 0.5), (300, 0.0), (300, 0.7)]:
+            boxes, scores = inputs.arranged(name, count), inputs.scores(count)
+            check(device, boxes, scores, threshold)
+        check(device, boxes.double(), scores, 0.3, idxs=inputs.integers(3, count), max_output=70)
+
+
+@pytest.mark.parametrize("taken", [False, True])
+@pytest.mark.parametrize("route", ["nms_partial_ranking", "radix_sort"])
+def test_every_way_of_ranking_is_right(device, backend, route, taken):
+    only_on(backend, "cpu")
+    with forced(active_library(), route, taken):
+        for count, max_output in [(2, 2), (20, 20), (261, 1), (700, 9), (700, 100), (2500, 10)]:
+            boxes, scores = inputs.proposals(count, per_object=300), inputs.scores(count)
+            idxs = inputs.integers(2, count) * 2**40
+            check(device, boxes, scores.mul(50).round(), 0.2, max_output=max_output)
+            check(device, boxes, scores.double(), 0.2, idxs=idxs, max_output=max_output)
+            check(device, boxes, scores, 0.2, max_output=max_output, score_threshold=0.99)
 
 
 def test_one_large_group_among_small_ones(device, backend):

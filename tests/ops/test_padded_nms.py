@@ -6,9 +6,11 @@ import inputs
 import pytest
 import reference
 import torch
-from op_checks import assert_identical, floats, on
+from emulator import active_library
+from op_checks import assert_identical, floats, on, only_on
 
 import torchroi
+from benchmarks.forcing import forced
 
 
 def batch(images, count, dtype=torch.float32):
@@ -43,6 +45,21 @@ def test_every_shape(device, images, count, max_output):
 def test_groups_and_score_threshold(device, dtype, max_output):
     idxs = (inputs.integers(4, 3, 200) - 1) * 2**40
     check(device, *batch(3, 200, dtype), 0.4, max_output, idxs=idxs, score_threshold=0.3)
+
+
+@pytest.mark.parametrize("route", ["nms_tree", "nms_partial_ranking"])
+def test_an_image_is_unaffected_by_the_scratch_memory_of_the_one_before(device, backend, route):
+    only_on(backend, "cpu")
+    boxes, scores = batch(5, 500)
+    scores *= floats([1, 0.32, 0, 0.6, 1])[:, None]
+    with forced(active_library(), route, True):
+        check(device, boxes, scores, 0.4, 40, score_threshold=0.3)
+
+
+def test_far_integer_boxes_keep_their_size(device):
+    boxes = torch.tensor([[[0, 0, 3, 3], [0, 0, 3, 3], [3, 0, 6, 3]]]) + 2**26
+    indices, _ = on(device, torchroi.padded_nms)(boxes, floats([[0.9, 0.8, 0.7]]), 0.5, 3)
+    assert indices.tolist() == [[0, 2, -1]]
 
 
 def test_images_past_the_large_sort(device):

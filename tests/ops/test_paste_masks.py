@@ -1,5 +1,7 @@
 """`paste_masks` in both conventions, as probabilities and thresholded."""
 
+import math
+
 import inputs
 import pytest
 import reference
@@ -40,10 +42,27 @@ def test_zero_padding_fades_across_the_boxs_edge(paste):
 
 
 @pytest.mark.parametrize(
-    ("threshold", "count"), [(0.625, 4), (0.626, 2), (0.125, 8), (0.0, 9), (-1.0, 9), (1.5, 0)]
+    ("threshold", "count"), [(0.625, 4), (0.626, 2), (0.125, 8), (0.0, 8), (-1.0, 8), (1.5, 0)]
 )
 def test_the_threshold_itself_is_inside(paste, threshold, count):
     assert paste(torch.ones(1, 1, 1), floats([[2, 0, 6, 1]]), (1, 9), threshold).sum() == count
+
+
+@both_alignments
+@pytest.mark.parametrize("threshold", [0.0, -0.7, -math.inf])
+def test_logits_are_false_wherever_no_mask_value_reaches(paste, aligned, threshold):
+    logits, boxes = inputs.normal(7, 5, 5), inputs.boxes(7, 30, 45)
+    boxes[0] = math.nan
+    boxes[1] += 100
+    values = reference.paste_masks(logits, boxes, (30, 45), aligned)
+    weights = reference.paste_masks(torch.ones_like(logits), boxes, (30, 45), aligned)
+    expected = (weights > 0) & (values >= threshold)
+    assert_identical(paste(logits, boxes, (30, 45), threshold, aligned), expected)
+
+
+def test_a_mask_value_of_zero_meets_a_threshold_of_zero(paste):
+    pasted = paste(torch.zeros(1, 2, 2), floats([[2, 1, 4, 3]]), (4, 6), 0.0)
+    assert pasted[0].nonzero().tolist() == [[1, 2], [1, 3], [2, 2], [2, 3]]
 
 
 def test_the_default_threshold_is_a_half(paste):
@@ -143,5 +162,5 @@ def test_a_large_output_is_an_ordinary_tensor(device, threshold):
     pasted = torchroi.paste_masks(masks, boxes, size, threshold)
     assert torch.equal(pasted[:, :64, :64], expected)
     for background in (pasted[:, 64:], pasted[:, :, 64:]):
-        assert background.eq(threshold == 0).all()
+        assert not background.any()
     assert torch.equal(pasted.resize_(3, *size)[:2, :64, :64], expected)
