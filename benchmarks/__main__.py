@@ -9,7 +9,9 @@ import torch
 
 from benchmarks import measure, peers, records, report
 from benchmarks.cases import Contest, compare
-from benchmarks.rows import FASTEST, Row, cpu_rows, gpu_rows
+from benchmarks.rows import FASTEST, Row
+from benchmarks.suite import cpu_rows, gpu_rows
+from benchmarks.workloads import library_of
 
 
 def _shrunk(row: Row) -> Row:
@@ -39,7 +41,7 @@ def measure_row(
         name: timing["median"] / comparison.ours["median"]
         for name, timing in comparison.rivals.items()
     }
-    others = [name for name in speedups if peers.library_of(name) != "torchroi"]
+    others = [name for name in speedups if library_of(name) != "torchroi"]
     fastest = min(others, key=speedups.__getitem__, default=None)
     targets = []
     for rival, least in row.targets.items():

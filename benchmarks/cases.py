@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from benchmarks import measure, peers
+from benchmarks import measure
 from benchmarks.agreement import Disagreement, tensors_in
 from benchmarks.inputs import IMAGE
 from benchmarks.measure import Call, Timing
-from benchmarks.workloads import Rival, Workload
+from benchmarks.workloads import Rival, Workload, library_of
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
 HALVES = (torch.float16, torch.bfloat16)
@@ -130,7 +130,7 @@ class Contest:
     def rivals(self, libraries: Collection[str]) -> dict[str, Rival]:
         rivals = {}
         for name, rival in self.workload.rivals.items():
-            if peers.library_of(name) in libraries:
+            if library_of(name) in libraries:
                 call = self._in_our_form(rival.call) if name == "torchvision" else rival.call
                 rivals[name] = Rival(partial(self._with_passes(call)), rival.read)
         if self.case.settings.get("layout") == "channels_last":
@@ -138,7 +138,7 @@ class Contest:
                 twin = Contest(self.case.changed(layout="contiguous"), self.device)
                 rivals["torchroi NCHW"] = Rival(partial(twin.ours))
         elif self.case.passes == FORWARD:
-            rivals |= peers.rivals_of(self.workload.ours, libraries)
+            rivals |= self.workload.adapted_rivals(libraries)
         return rivals
 
     def time_floor(self, seconds: float) -> Timing:
@@ -175,7 +175,7 @@ def compare(contest: Contest, libraries: Collection[str], seconds: float) -> Com
             agreeing[name] = rival.call, elapsed
         except Disagreement as disagreement:
             comparison.disagreements[name] = str(disagreement)
-            if peers.library_of(name) in ("torchvision", "torchroi"):
+            if library_of(name) in ("torchvision", "torchroi"):
                 return comparison
         del theirs
     del result
@@ -183,7 +183,7 @@ def compare(contest: Contest, libraries: Collection[str], seconds: float) -> Com
     comparison.ours = measure.time_call(contest.ours, contest.device, seconds)
     for name, (call, elapsed) in agreeing.items():
         # Repeating a peer's call that is this slow would cost minutes and change little.
-        slow = elapsed > max(10 * seconds, 0.2) and peers.library_of(name) != "torchroi"
+        slow = elapsed > max(10 * seconds, 0.2) and library_of(name) != "torchroi"
         if slow and contest.device == "cpu":
             comparison.rivals[name] = measure.summarise([elapsed])
         else:

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks import measure, records
 from benchmarks.cases import BOTH, Case, Contest
-from benchmarks.every_op import SMALL_CASES
 from benchmarks.measure import MB
+from benchmarks.plan import Plan
 from benchmarks.records import duration, figure, megabytes
-from benchmarks.rows import cpu_rows
+from benchmarks.suite import PLANS
 
 FACTOR = 10
 MOST_GROWTH = 12
@@ -18,15 +18,15 @@ THREAD_SCRATCH = 16 * MB
 MOST_LEAKED = 1 * MB  # over 100,000 calls, less than malloc's smallest block a call
 
 
-def _measure_size(case: Case, seconds: float) -> dict[str, Any]:
+def _measure_size(plan: Plan, case: Case, seconds: float) -> dict[str, Any]:
     contest = Contest(case)
     before = measure.resident_bytes()
     returned = measure.bytes_in(contest.ours())
     retained = measure.resident_bytes() - before
     scratch = THREAD_SCRATCH * torch.get_num_threads()
     allowed = max((contest.bytes_read + returned) // 4, scratch)
-    if case.settings.get("op") == "roi_pool" and case.passes == BOTH:
-        allowed += 4 * contest.gradient.numel()  # the argmax
+    if case.passes == BOTH:
+        allowed += plan.saved_bytes * contest.gradient.numel()
     return {
         "time": measure.time_call(contest.ours, "cpu", seconds),
         "floor": contest.time_floor(seconds / 4),
@@ -36,10 +36,10 @@ def _measure_size(case: Case, seconds: float) -> dict[str, Any]:
     }
 
 
-def measure_growth(case: Case, seconds: float) -> dict[str, Any]:
-    usual, large = _measure_size(case, seconds), _measure_size(case.scaled(FACTOR), seconds)
-    if case.builder.__name__.endswith(("nms", "match_boxes")):
-        # These need working memory in proportion to the boxes, beside outputs that can be tiny.
+def measure_growth(plan: Plan, case: Case, seconds: float) -> dict[str, Any]:
+    usual = _measure_size(plan, case, seconds)
+    large = _measure_size(plan, case.scaled(FACTOR), seconds)
+    if plan.linear_memory:
         linear = MOST_GROWTH * usual["peak_extra_bytes"]
         large["allowed_extra_bytes"] = max(large["allowed_extra_bytes"], linear)
     growth = large["time"]["median"] / usual["time"]["median"]
@@ -88,16 +88,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     args = parser.parse_args(argv)
     torch.set_num_threads(records.THREADS)
-    rows = [row for row in cpu_rows() if row.headline and args.only.search(row.name)]
-    small = {op: case for op, case in SMALL_CASES.items() if args.only.search(op)}
+    rows = [
+        (plan, row)
+        for plan in PLANS.values()
+        for row in plan.cpu_rows
+        if row.headline and args.only.search(row.name)
+    ]
+    small = {op: plan.small for op, plan in PLANS.items() if args.only.search(op)}
     if not rows and not small:
         parser.error(f"--only {args.only.pattern} matches no op")
 
     growths, leaks = {}, {}
     header = ["Work", "Time", "Growth", "Floor's growth", "Extra memory", "Left behind", "Rules"]
     print(records.table_head(header))
-    for row in rows:
-        growths[row.name] = record = measure_growth(row.case, args.seconds)
+    for plan, row in rows:
+        growths[row.name] = record = measure_growth(plan, row.case, args.seconds)
         print(records.table_row([row.name, *_growth_cells(record), _verdict(record)]), flush=True)
     print(f"\n{records.table_head(['Op', f'Resident gain over {args.calls:,} calls', 'Rule'])}")
     for op, case in small.items():

@@ -21,6 +21,7 @@ import torchroi
 from benchmarks import inputs, records
 from benchmarks.agreement import tensors_in
 from benchmarks.measure import summarise
+from benchmarks.suite import PLANS
 
 MODELS = ("maskrcnn_resnet50_fpn", "fasterrcnn_mobilenet_v3_large_fpn")
 OBJECTS = 12  # in the image
@@ -90,10 +91,7 @@ def torchvision_ops(model: Any) -> list[tuple[Any, str]]:
     ]
 
 
-TORCHROI_OPS = [
-    (torchroi, name)
-    for name in ("multiscale_roi_align", "batched_nms", "match_boxes", "crop_masks", "paste_masks")
-]
+TORCHROI_OPS = [(torchroi, op) for op in PLANS]
 
 
 def random_sample(size: inputs.Size) -> tuple[Tensor, Target]:

@@ -6,17 +6,16 @@ that neither is timed, and gives the library as many threads as torch has.
 
 import importlib.util
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torchvision.ops
 from torch import Tensor
 
 from benchmarks.inputs import Size
-from benchmarks.workloads import Rival
+from benchmarks.workloads import Adapter, Rival
 
 # The name on the command line, and the module that must be installed.
 LIBRARIES = {
@@ -160,6 +159,7 @@ def _opencv_soft_nms(
     score_threshold: float,
 ) -> Rival:
     import cv2
+    import torchvision
 
     cv2.setNumThreads(torch.get_num_threads())
     rectangles = torchvision.ops.box_convert(boxes, "xyxy", "xywh").int().numpy()
@@ -191,39 +191,27 @@ def _powerboxes_iou(name: str, boxes1: Tensor, boxes2: Tensor) -> Rival:
 
 
 def _compiled_iou(*boxes: Tensor) -> Rival:
+    import torchvision
+
     call = partial(torch.compile(torchvision.ops.box_iou, dynamic=False), *boxes)
     call()
     return Rival(call)
 
 
-_ADAPTERS: dict[str, dict[str, Callable[..., Rival | None]]] = {
-    "roi_align": {"onnxruntime": _onnxruntime_roi_align, "openvino": _openvino_roi_align},
-    "roi_pool": {"onnxruntime": _onnxruntime_roi_pool, "openvino": _openvino_roi_pool},
-    "nms": {
-        "onnxruntime": _onnxruntime_nms,
-        "openvino": _openvino_nms,
-        "lsnms": _lsnms,
-        "powerboxes": partial(_powerboxes_nms, "nms"),
-        "powerboxes rtree": partial(_powerboxes_nms, "rtree_nms"),
-    },
-    "soft_nms": {"opencv": _opencv_soft_nms, "openvino": _openvino_soft_nms},
-    "box_iou": {
-        "compile": _compiled_iou,
-        "powerboxes": partial(_powerboxes_iou, "iou_distance"),
-        "powerboxes parallel": partial(_powerboxes_iou, "parallel_iou_distance"),
-    },
+Adapters = dict[str, Adapter]
+
+ROI_ALIGN: Adapters = {"onnxruntime": _onnxruntime_roi_align, "openvino": _openvino_roi_align}
+ROI_POOL: Adapters = {"onnxruntime": _onnxruntime_roi_pool, "openvino": _openvino_roi_pool}
+NMS: Adapters = {
+    "onnxruntime": _onnxruntime_nms,
+    "openvino": _openvino_nms,
+    "lsnms": _lsnms,
+    "powerboxes": partial(_powerboxes_nms, "nms"),
+    "powerboxes rtree": partial(_powerboxes_nms, "rtree_nms"),
 }
-
-
-def library_of(rival: str) -> str:
-    return rival.split()[0]
-
-
-def rivals_of(ours: partial[Any], libraries: Collection[str]) -> dict[str, Rival]:
-    """What those libraries have for this call of a torchroi function."""
-    rivals = {
-        name: adapter(*ours.args, **ours.keywords)
-        for name, adapter in _ADAPTERS.get(ours.func.__name__, {}).items()
-        if library_of(name) in libraries
-    }
-    return {name: rival for name, rival in rivals.items() if rival is not None}
+SOFT_NMS: Adapters = {"opencv": _opencv_soft_nms, "openvino": _openvino_soft_nms}
+BOX_IOU: Adapters = {
+    "compile": _compiled_iou,
+    "powerboxes": partial(_powerboxes_iou, "iou_distance"),
+    "powerboxes parallel": partial(_powerboxes_iou, "parallel_iou_distance"),
+}

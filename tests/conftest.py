@@ -14,10 +14,6 @@ def pytest_addoption(parser):
     parser.addoption("--schedule", choices=SCHEDULES, default="shuffled", help="of the emulator")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "torchscript: needs torch.jit.script, trace, save or load")
-
-
 def pytest_collection_modifyitems(config, items):
     if not hasattr(torch.jit, "script"):
         skip = pytest.mark.skip(reason=f"torch {torch.__version__} has no TorchScript")

@@ -1,74 +1,25 @@
-"""One valid call of every public op, for the tests and the campaign that treat them all alike."""
+"""Calls of the public ops by name, for the tests and the campaign that treat them all alike."""
 
 import inputs
 import torch
+from op_records import RECORDS
+from op_records._samples import Scene
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchroi
 
-VARIABLE_LENGTH_OPS = ["nms", "batched_nms", "soft_nms"]
-NMS_OPS = [*VARIABLE_LENGTH_OPS, "padded_nms"]
-MATRIX_OPS = ["box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"]
-BOX_OPS = [*NMS_OPS, *MATRIX_OPS, "paired_box_iou", "match_boxes"]
-POOLING_OPS = ["roi_pool", "roi_align", "multiscale_roi_align"]
-OPS = [*BOX_OPS, *POOLING_OPS, "crop_masks", "paste_masks"]
+OPS = list(RECORDS)
+DIFFERENTIABLE_OPS = [op for op in OPS if RECORDS[op].derivatives]
+VARIABLE_LENGTH_OPS = [op for op in OPS if RECORDS[op].variable_length]
+FIXED_SHAPE_OPS = [op for op in OPS if not RECORDS[op].variable_length]
+MATRIX_OPS = [op for op in OPS if RECORDS[op].matrix]
+POOLING_OPS = [op for op in OPS if RECORDS[op].features]
+ONNX_OPS = [op for op in OPS if RECORDS[op].onnx]
 
 
 def arguments(op, count=6, channels=3, side=12, dtype=torch.float32):
-    """Keyword arguments with `count` boxes. The boxes are whole numbers, exact in any dtype."""
-    boxes = inputs.grid_boxes(count, side // 2, dtype=dtype)
-    others = inputs.grid_boxes(count // 4 + 3, side // 2, seed=1, dtype=dtype)
-    scores = inputs.integers(100, count).add(1).to(dtype)
-    idxs = inputs.integers(2, count, seed=2)
-    ranked = {"boxes": boxes, "scores": scores, "iou_threshold": 0.2}
-    pooled = {"boxes": inputs.with_image_index(boxes, 2), "output_size": (3, 2)}
-
-    def maps(side):
-        return inputs.features(2, channels, side, side + 1, dtype=dtype)
-
-    if op in MATRIX_OPS:
-        return {"boxes1": boxes, "boxes2": others}
-    return {
-        "nms": lambda: ranked,
-        "batched_nms": lambda: {**ranked, "idxs": idxs},
-        "soft_nms": lambda: {**ranked, "idxs": idxs},
-        "padded_nms": lambda: {
-            "boxes": torch.stack([boxes, boxes.flip(0)]),
-            "scores": torch.stack([scores, scores]),
-            "iou_threshold": 0.2,
-            "max_output": 5,
-            "idxs": torch.stack([idxs, 1 - idxs]),
-        },
-        "paired_box_iou": lambda: {"boxes1": boxes, "boxes2": boxes.flip(0), "kind": "ciou"},
-        "match_boxes": lambda: {
-            "gt_boxes": others,
-            "boxes": boxes,
-            "high_threshold": 0.5,
-            "low_threshold": 0.2,
-            "allow_low_quality": True,
-        },
-        "roi_pool": lambda: {"input": maps(side), **pooled, "spatial_scale": 0.7},
-        "roi_align": lambda: {"input": maps(side), **pooled, "spatial_scale": 0.7},
-        "multiscale_roi_align": lambda: {
-            "features": [maps(side), maps(side // 2)],
-            **pooled,
-            "scales": [1.0, 0.5],
-            "canonical_scale": side // 4,
-            "canonical_level": 1,
-        },
-        "crop_masks": lambda: {
-            "masks": inputs.uniform(2, side, side + 1, dtype=dtype),
-            "boxes": boxes,
-            "mask_indices": idxs,
-            "output_size": (3, 2),
-        },
-        "paste_masks": lambda: {
-            "masks": inputs.uniform(count, 4, 4, dtype=dtype),
-            "boxes": boxes,
-            "image_size": (side, side + 1),
-            "threshold": None,
-        },
-    }[op]()
+    """The keyword arguments of the op's sample call, with `count` boxes."""
+    return RECORDS[op].sample(Scene(count, channels, side, dtype))
 
 
 def tensor_names(op):
@@ -92,7 +43,7 @@ def outputs_and_gradients(op, given, upstream=lambda gradient: gradient):
     leaves = []
 
     def track(value):
-        if torch.is_tensor(value) and value.is_floating_point() and op != "paste_masks":
+        if torch.is_tensor(value) and value.is_floating_point() and op in DIFFERENTIABLE_OPS:
             leaves.append(value.detach().requires_grad_())
             return leaves[-1]
         return value

@@ -24,7 +24,9 @@ class Call(torch.nn.Module):
 
     def inputs(self, device="cpu", grad=False, **sizes):
         def place(tensor):
-            differentiable = grad and tensor.is_floating_point() and self.op != "paste_masks"
+            differentiable = (
+                grad and tensor.is_floating_point() and self.op in op_calls.DIFFERENTIABLE_OPS
+            )
             return tensor.to(device).requires_grad_(differentiable)
 
         given = op_calls.arguments(self.op, **sizes)

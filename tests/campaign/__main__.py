@@ -13,7 +13,9 @@ import time
 import traceback
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+TESTS = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(TESTS))
+sys.path.append(str(TESTS.parent))  # The records name their benchmarks.
 
 NOT_STARTED = -1
 

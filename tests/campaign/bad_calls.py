@@ -8,8 +8,16 @@ import functools
 
 import inputs
 import torch
-from op_calls import OPS, VARIABLE_LENGTH_OPS, arguments, outputs, outputs_and_gradients
+from op_calls import (
+    DIFFERENTIABLE_OPS,
+    OPS,
+    VARIABLE_LENGTH_OPS,
+    arguments,
+    outputs,
+    outputs_and_gradients,
+)
 from op_checks import REFUSALS
+from op_records import RECORDS
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +34,10 @@ WORDS = ["", "iou", "giou", "ciou", "xywh", "gaussian", "%s%n", "x" * 300]
 
 def _name(op):
     return op.split(".")[1] if op.startswith("torchroi.") else None
+
+
+def _with_tangent(tensor):
+    return forward_ad.make_dual(tensor, tensor.clone()) if tensor.is_floating_point() else tensor
 
 
 @functools.cache
@@ -51,16 +63,14 @@ def valid_arguments():
             for channels in (2, 17):
                 with recorder():
                     outputs_and_gradients(op, arguments(op, channels=channels))
-    with Outermost():
-        outputs("roi_align", {**arguments("roi_align"), "boxes": [inputs.boxes(2)] * 2})
-    with forward_ad.dual_level():
-        given = arguments("multiscale_roi_align")
-        given["boxes"] = forward_ad.make_dual(given["boxes"], given["boxes"].clone())
-        with Innermost():
-            outputs("multiscale_roi_align", given)
-
-    defined = {op for op in torch._C._dispatch_get_all_op_names() if op.startswith("torchroi::")}
-    assert {f"torchroi::{name}" for name in calls} == defined
+    for op in OPS:
+        with Outermost():
+            outputs(op, arguments(op) | RECORDS[op].other_form)
+    for op in DIFFERENTIABLE_OPS:
+        with forward_ad.dual_level():
+            given = tree_map_only(torch.Tensor, _with_tangent, arguments(op))
+            with Innermost():
+                outputs(op, given)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), calls)
 
 
@@ -137,5 +147,5 @@ def bad_call(draw):
     for result in results:
         if not result.is_meta:
             result.clone()  # reads every element, for the sanitizers
-    if name in OPS and name != "paste_masks" and results[-1].requires_grad:
+    if name in DIFFERENTIABLE_OPS and results[-1].requires_grad:
         results[-1].sum().backward()

@@ -51,7 +51,8 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(device, op):
     call = Call(op)
     # opcheck's own loss cannot add a floating output to an integer one that comes first.
-    tensors = call.inputs(device, grad=op not in ("soft_nms", "match_boxes"))
+    first_output = tree_leaves(call(call.inputs(device)))[0]
+    tensors = call.inputs(device, grad=first_output.is_floating_point())
     given = dict(zip(call.names, tensors, strict=True)) | call.options
     torch.library.opcheck(getattr(torch.ops.torchroi, op).default, (), given)
 

@@ -76,7 +76,7 @@ def test_converted_module(device, name, convert):
 
 
 @pytest.mark.torchscript
-@pytest.mark.filterwarnings("ignore:Converting a tensor")  # Inferred scales become constants.
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # Inferred scales become constants.
 @pytest.mark.parametrize("name", module_calls())
 def test_traced_module(device, name):
     module, arguments = module_calls()[name]

@@ -1,22 +1,22 @@
 """Every derivative, in every mode, is right; the few that are not offered raise."""
 
 import itertools
-from functools import partial
 
 import inputs
 import pytest
 import reference
 import torch
 from op_calls import (
-    MATRIX_OPS,
+    DIFFERENTIABLE_OPS,
+    FIXED_SHAPE_OPS,
     OPS,
-    POOLING_OPS,
     VARIABLE_LENGTH_OPS,
     arguments,
     outputs,
     tensor_names,
 )
 from op_checks import assert_identical, assert_near, floats, moved
+from op_records import RECORDS
 from torch import func
 from torch.autograd import forward_ad, gradcheck
 from torch.autograd.functional import jacobian
@@ -25,57 +25,24 @@ from torch.utils._pytree import tree_map
 
 import torchroi
 
-BOXES = floats([[0.3, 0.7, 3.9, 2.6], [1.45, 1.2, 2.8, 4.15]], torch.float64)
-OTHERS = floats([[1.1, 0.2, 4.6, 3.3], [0.6, 1.6, 2.3, 3.7], [7, 7.5, 8, 9]], torch.float64)
-SCORES = floats([0.6, 0.9, 0.3, 0.75, 0.2], torch.float64)
-MAPS = inputs.features(2, 2, 3, 4, dtype=torch.float64)
-COARSE_MAPS = inputs.features(2, 2, 2, 2, seed=1, dtype=torch.float64)
-
-
-def _indexed(boxes):
-    """Adds the image index here, where finite differences cannot disturb it."""
-    return torch.cat([torch.tensor([[1], [0]]).to(boxes), boxes], 1)
-
-
-def _multiscale(fine, coarse, boxes):
-    levels = [fine, coarse], [boxes[:1], boxes[1:]], (1, 2), [0.9, 0.45]
-    return torchroi.multiscale_roi_align(*levels, canonical_scale=2, canonical_level=0)
-
-
-def _soft_nms(method):
-    return lambda boxes, scores: torchroi.soft_nms(boxes, scores, 0.1, method)[1]
-
-
-def _crop(masks, boxes):
-    return torchroi.crop_masks(masks, boxes, torch.tensor([1, 0], device=boxes.device), 2)
-
-
 # name -> (a function of tensors only, a point away from its kinks)
 CASES = {
-    **{op: (getattr(torchroi, op), (BOXES, OTHERS)) for op in MATRIX_OPS},
-    "box_iou-xywh": (partial(torchroi.box_iou, fmt="xywh"), (BOXES, OTHERS)),
-    "box_iou-cxcywh": (partial(torchroi.box_iou, fmt="cxcywh"), (BOXES + 0.07, OTHERS)),
-    "box_iou-broadcast": (torchroi.box_iou, (BOXES[:, None], OTHERS)),
-    "paired_box_iou": (torchroi.paired_box_iou, (BOXES, OTHERS[:2])),
-    "paired_box_iou-giou": (partial(torchroi.paired_box_iou, kind="giou"), (BOXES[0], OTHERS)),
-    "match_boxes": (lambda *both: torchroi.match_boxes(*both, 0.5, 0.3)[1], (BOXES, OTHERS)),
-    "soft_nms-linear": (_soft_nms("linear"), (torch.cat([BOXES, OTHERS]), SCORES)),
-    "soft_nms-gaussian": (_soft_nms("gaussian"), (torch.cat([BOXES, OTHERS]), SCORES)),
-    "roi_pool": (lambda maps, boxes: torchroi.roi_pool(maps, _indexed(boxes), 2), (MAPS, BOXES)),
-    "roi_align": (
-        lambda maps, boxes: torchroi.roi_align(maps, _indexed(boxes), (1, 2), 0.7),
-        (MAPS, BOXES),
-    ),
-    "roi_align-aligned": (
-        lambda maps, boxes: torchroi.roi_align(maps, [boxes], (2, 1), 0.9, 2, True),
-        (MAPS.to(memory_format=torch.channels_last), BOXES),
-    ),
-    "multiscale_roi_align": (_multiscale, (MAPS, COARSE_MAPS, BOXES)),
-    "crop_masks": (_crop, (MAPS[0], BOXES)),
+    f"{op}-{label}" if label else op: point
+    for op in DIFFERENTIABLE_OPS
+    for label, point in RECORDS[op].derivatives.points.items()
 }
-# CIoU's gradient holds its weight constant, so finite differences do not apply.
-SMOOTH = [name for name in CASES if name != "complete_box_iou"]
-LINEAR_IN_FEATURES = [name for name in CASES if name.split("-")[0] in [*POOLING_OPS, "crop_masks"]]
+
+
+def record_of(name):
+    return RECORDS[name.split("-")[0]]
+
+
+def promised(name):
+    return record_of(name).derivatives
+
+
+SMOOTH = [name for name in CASES if promised(name).expected is None]
+LINEAR_IN_FEATURES = [name for name in CASES if promised(name).second == "features"]
 BOX_OPS = [name for name in SMOOTH if name not in LINEAR_IN_FEATURES]
 
 every_case = pytest.mark.parametrize("name", CASES)
@@ -254,8 +221,8 @@ def test_other_second_derivatives_are_right_or_raise(case, name, hessian_times):
     if name in SMOOTH:
         expected = _finite_differences(loss_of(function), *at)
     else:
-        expected = _reverse_over_reverse(loss_of(partial(reference.pairwise_iou, kind="ciou")), *at)
-    if name == "complete_box_iou":
+        expected = _reverse_over_reverse(loss_of(promised(name).expected), *at)
+    if promised(name).second == "all":
         assert_all_near(hessian_times(loss_of(function), *at), expected)
     else:
         assert_right_or_refused(lambda: hessian_times(loss_of(function), *at), expected)
@@ -276,10 +243,21 @@ def test_third_derivatives_are_right_or_raise(case, hessian_times):
     )
 
 
-def test_paste_masks_has_no_forward_derivative_either(device):
-    point = moved((MAPS[0], BOXES), device)
-    with pytest.raises(RuntimeError, match="paste_masks"):
-        func.jvp(lambda *both: torchroi.paste_masks(*both, (5, 5), None), point, directions(point))
+@pytest.mark.parametrize("op", [op for op in OPS if op not in DIFFERENTIABLE_OPS])
+def test_ops_without_derivatives_return_indices_or_raise(device, op):
+    given = moved(arguments(op), device)
+    if not any(output.is_floating_point() for output in outputs(op, given)):
+        given["boxes"].requires_grad_()
+        assert not any(output.requires_grad for output in outputs(op, given))
+        return
+    names = tensor_names(op)
+    point = tuple(given[name] for name in names)
+
+    def call(*tensors):
+        return outputs(op, given | dict(zip(names, tensors, strict=True)))
+
+    with pytest.raises(RuntimeError, match=op):
+        func.jvp(call, point, directions(point))
 
 
 def _variants(tensor):
@@ -292,7 +270,7 @@ def _subsets(items):
     return [c for n in range(len(items)) for c in itertools.combinations(items, n + 1)]
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op not in VARIABLE_LENGTH_OPS])
+@pytest.mark.parametrize("op", FIXED_SHAPE_OPS)
 def test_vmap_equals_a_loop(device, op):
     given = moved(arguments(op), device)
 
@@ -306,7 +284,7 @@ def test_vmap_equals_a_loop(device, op):
         torch.testing.assert_close(func.vmap(call, 1)(batch), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("soft_nms")])
+@pytest.mark.parametrize("name", [name for name in CASES if not record_of(name).variable_length])
 def test_per_sample_gradients(case):
     function, point = case
     gradient = func.grad(loss_of(function), every_argument(point))
@@ -363,10 +341,10 @@ def test_features_are_saved_only_for_box_gradients(case, name, boxes_need_gradie
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         function(*maps, boxes.requires_grad_(boxes_need_gradient))
     is_saved = maps[0].untyped_storage().data_ptr() in saved
-    assert is_saved == (boxes_need_gradient and name != "roi_pool")
+    assert is_saved == (boxes_need_gradient and not promised(name).constant_in_boxes)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "roi_pool"])
+@pytest.mark.parametrize("name", [name for name in CASES if not promised(name).constant_in_boxes])
 def test_changing_a_saved_tensor_is_noticed_or_harmless(case):
     function, point = case
     leaves = tracked(point)

@@ -11,8 +11,6 @@ import torchroi
 
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 
-FIXED_SHAPE_OPS = [op for op in op_calls.OPS if op not in ("nms", "batched_nms", "soft_nms")]
-
 
 def on(device, op, count=300):
     given = op_calls.arguments(op, count=count, side=40)
@@ -39,10 +37,10 @@ def test_runs_on_the_current_stream(device, op):
 
 
 @pytest.mark.parametrize(
-    ("op", "count"), [*((op, 300) for op in FIXED_SHAPE_OPS), ("padded_nms", 9000)]
+    ("op", "count"), [*((op, 300) for op in op_calls.FIXED_SHAPE_OPS), ("padded_nms", 9000)]
 )
 def test_replays_in_a_graph(device, op, count):
-    """Capture fails on any wait for the host."""
+    """Capture fails on any wait of the host for the GPU."""
     source = on(device, op, count)
     expected = op_calls.outputs_and_gradients(op, source)
     given = tree_map_only(torch.Tensor, torch.zeros_like, source)
@@ -59,7 +57,7 @@ def test_replays_in_a_graph(device, op, count):
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("op", ["nms", "batched_nms", "soft_nms"])
+@pytest.mark.parametrize("op", op_calls.VARIABLE_LENGTH_OPS)
 def test_variable_length_results_wait_once(device, op):
     given = on(device, op)
     with torch.profiler.profile(acc_events=True) as profile:

@@ -6,7 +6,7 @@ import inputs
 import pytest
 import torch
 from op_calls import (
-    BOX_OPS,
+    DIFFERENTIABLE_OPS,
     MATRIX_OPS,
     OPS,
     POOLING_OPS,
@@ -18,6 +18,8 @@ from op_calls import (
     tensor_names,
 )
 from op_checks import assert_identical, assert_near, moved, only_on
+from op_records import RECORDS
+from torch.utils._pytree import tree_leaves
 
 import torchroi
 
@@ -34,7 +36,13 @@ def assert_alike(actual, expected, arithmetic=None):
 
 
 def feature_name(op):
-    return "features" if op == "multiscale_roi_align" else "input"
+    return RECORDS[op].features
+
+
+@every_op
+def test_the_sample_matches_the_reference(device, op):
+    expected = tree_leaves(RECORDS[op].reference(**arguments(op, 20)))
+    assert_alike(moved(outputs(op, moved(arguments(op, 20), device)), "cpu"), expected)
 
 
 @pytest.mark.parametrize(("op", "name"), [pair for pair in TENSORS if "boxes" in pair[1]])
@@ -44,7 +52,7 @@ def test_boxes_may_have_any_real_dtype(device, op, name):
     for dtype in REAL_DTYPES:
         actual = outputs(op, changed(given, name, lambda boxes, dtype=dtype: boxes.to(dtype)))
         assert_alike(actual, expected, torch.float32)
-        widened = dtype == torch.float64 and op in [*BOX_OPS, "crop_masks"]
+        widened = dtype == torch.float64 and RECORDS[op].dtype_follows_boxes
         if actual[-1].is_floating_point():
             assert actual[-1].dtype == (torch.float64 if widened else torch.float32)
 
@@ -59,15 +67,17 @@ def test_scores_and_groups_may_have_any_real_dtype(device, op, name):
         assert_alike(actual, outputs(op, given), torch.float32)
 
 
-@pytest.mark.parametrize("op", [*POOLING_OPS, "soft_nms", "match_boxes", *MATRIX_OPS])
+@pytest.mark.parametrize("op", DIFFERENTIABLE_OPS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_float32_rounded_once(device, op, dtype):
     given = widened = moved(arguments(op, dtype=dtype), device)
-    for name in set(tensor_names(op)) - {"idxs"}:
-        widened = changed(widened, name, torch.Tensor.float)
+    for name in tensor_names(op):
+        if tree_leaves(given[name])[0].is_floating_point():
+            widened = changed(widened, name, torch.Tensor.float)
     actual = outputs_and_gradients(op, given, lambda gradient: gradient.sign())
     assert_alike(actual, outputs_and_gradients(op, widened, lambda gradient: gradient.sign()))
-    assert actual[len(outputs(op, given)) - 1].dtype == (torch.float32 if op in BOX_OPS else dtype)
+    result = actual[len(outputs(op, given)) - 1]
+    assert result.dtype == (torch.float32 if RECORDS[op].dtype_follows_boxes else dtype)
 
 
 @pytest.mark.parametrize("op", POOLING_OPS)
@@ -151,9 +161,9 @@ def test_no_boxes_give_empty_outputs_and_zero_gradients(device, op):
             like.device,
             like.shape[1:],
         )
-        assert len(ours) == (2 if op == "padded_nms" else 0)
+        assert len(ours) == RECORDS[op].length_without_boxes
     gradients = outputs_and_gradients(op, given)[len(empty) :]
-    assert bool(gradients) == (usual[-1].is_floating_point() and op != "paste_masks")
+    assert bool(gradients) == (op in DIFFERENTIABLE_OPS)
     assert not any(gradient.any() for gradient in gradients)
 
 
@@ -212,7 +222,7 @@ def restore_settings():
     + [(op, 70, layout) for op in POOLING_OPS for layout in inputs.LAYOUTS],
 )
 def test_results_are_bitwise_repeatable(device, backend, restore_settings, op, channels, layout):
-    count = {"paired_box_iou": 70000, "match_boxes": 3000}.get(op, 1200 if op in BOX_OPS else 400)
+    count = RECORDS[op].threaded_count
     sizes = (20, channels, 12) if backend == "emulated" else (count, channels, 100)
     given = arguments(op, *sizes)
     if op in POOLING_OPS:
@@ -258,19 +268,7 @@ def test_deterministic_mode_is_accepted_and_finds_nothing_unwritten(device, rest
 
 @pytest.mark.parametrize(
     ("module", "op", "settings"),
-    [
-        ("NMS", "nms", {"iou_threshold": 0.9, "score_threshold": 50.0}),
-        ("NMS", "batched_nms", {"iou_threshold": 0.1, "score_threshold": None, "max_output": 4}),
-        ("BoxIoU", "box_iou", {}),
-        ("BoxIoU", "box_iou", {"fmt": "cxcywh"}),
-        ("RoIPool", "roi_pool", {"output_size": 2, "spatial_scale": 0.5}),
-        ("RoIAlign", "roi_align", {"output_size": (2, 4), "spatial_scale": 1, "sampling_ratio": 3}),
-        (
-            "RoIAlign",
-            "roi_align",
-            {"output_size": 2, "spatial_scale": 0.9, "sampling_ratio": 0, "aligned": True},
-        ),
-    ],
+    [(module, op, settings) for op in OPS for module, settings in RECORDS[op].modules],
 )
 def test_modules_are_their_functions(device, module, op, settings):
     given = moved(arguments(op, 12), device)

@@ -1,7 +1,7 @@
 """Slow, obvious versions of every op. They take CPU tensors and share nothing with the kernels."""
 
 from .iou import arithmetic_type, match_boxes, paired_iou, pairwise_iou
-from .masks import crop_masks, paste_masks
+from .masks import crop_masks, paste_binary_masks, paste_masks
 from .nms import nms, padded_nms, soft_nms, soft_nms_scores
 from .roi_align import (
     choose_levels,
@@ -21,6 +21,7 @@ __all__ = [
     "padded_nms",
     "paired_iou",
     "pairwise_iou",
+    "paste_binary_masks",
     "paste_masks",
     "roi_align",
     "roi_align_by_sampling",

@@ -45,3 +45,9 @@ def paste_masks(masks, boxes, image_size, aligned=True):
             image, inside = _stretch(masks[k], box, image_size, "zeros" if aligned else "border")
             images[k] = image if aligned else image * inside
     return images
+
+
+def paste_binary_masks(masks, boxes, image_size, threshold=0.5, aligned=True):
+    """False, whatever the threshold, where no value of the mask has any weight."""
+    reached = paste_masks(torch.ones_like(masks), boxes, image_size, aligned) > 0
+    return reached & (paste_masks(masks, boxes, image_size, aligned) >= threshold)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchroi
-from benchmarks import every_op, gpu_check, growth, random_cases, report, rows, sweep
+from benchmarks import gpu_check, growth, random_cases, report, suite, sweep
 from benchmarks.__main__ import main as benchmark
 from benchmarks.agreement import Disagreement, require_agreement
 from benchmarks.cases import FORWARD, Case, Contest, compare
@@ -83,9 +83,9 @@ def test_agreement_rejects_wrong_values_and_shapes(wrong):
         require_agreement(torch.tensor(wrong), torch.tensor([1.0, 2.0]))
 
 
-@pytest.mark.parametrize("op", every_op.SMALL_CASES)
+@pytest.mark.parametrize("op", suite.PLANS)
 def test_workload_agrees_with_torchvision(op):
-    case = every_op.SMALL_CASES[op]
+    case = suite.PLANS[op].small
     if op == "soft_nms":  # its rival is a loop with no backward
         case = Case(case.builder, case.settings, FORWARD)
 
@@ -95,7 +95,7 @@ def test_workload_agrees_with_torchvision(op):
     assert "torchvision" in comparison.rivals
 
 
-@pytest.mark.parametrize("table", [rows.cpu_rows, rows.gpu_rows])
+@pytest.mark.parametrize("table", [suite.cpu_rows, suite.gpu_rows])
 def test_row_names_are_distinct(table):
     names = [row.name for row in table()]
     assert len(set(names)) == len(names)
