@@ -1,5 +1,6 @@
 """Measure how each op's time and memory grow with ten times the work, and whether it leaks."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,6 +79,21 @@ def _growth_cells(record: dict[str, Any]) -> list[str]:
     ]
 
 
+def markdown(results: dict[str, Any]) -> str:
+    growths = records.table(
+        ["Work", "Time", "Growth", "Floor's growth", "Extra memory", "Left behind", "Rules"],
+        ([name, *_growth_cells(row), _verdict(row)] for name, row in results["growth"].items()),
+    )
+    leaks = records.table(
+        ["Op", "Calls", "Resident gain", "Rule"],
+        (
+            [op, f"{row['calls']:,}", f"{row['gained_bytes'] // 1024} kB", _verdict(row)]
+            for op, row in results["leaks"].items()
+        ),
+    )
+    return "\n\n".join([records.provenance(results["environment"]), growths, leaks])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = records.command_line("benchmarks.growth", __doc__, seconds=0.3)
     parser.add_argument(
@@ -99,20 +115,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--only {args.only.pattern} matches no op")
 
     growths, leaks = {}, {}
-    header = ["Work", "Time", "Growth", "Floor's growth", "Extra memory", "Left behind", "Rules"]
-    print(records.table_head(header))
     for plan, row in rows:
-        growths[row.name] = record = measure_growth(plan, row.case, args.seconds)
-        print(records.table_row([row.name, *_growth_cells(record), _verdict(record)]), flush=True)
-    print(f"\n{records.table_head(['Op', f'Resident gain over {args.calls:,} calls', 'Rule'])}")
+        print(f"growth of {row.name}", file=sys.stderr)
+        growths[row.name] = measure_growth(plan, row.case, args.seconds)
     for op, case in small.items():
-        leaks[op] = record = measure_leak(case, args.calls)
-        gained = f"{record['gained_bytes'] // 1024} kB"
-        print(records.table_row([op, gained, _verdict(record)]), flush=True)
+        print(f"leaks of {op}", file=sys.stderr)
+        leaks[op] = measure_leak(case, args.calls)
 
-    records.save(
-        args.json, {"environment": records.environment(), "growth": growths, "leaks": leaks}
-    )
+    results = {"environment": records.environment(), "growth": growths, "leaks": leaks}
+    records.save(args.json, results)
+    print(markdown(results))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The weights are random, so the score threshold is set to give NMS a trained mode
 import contextlib
 import copy
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -173,8 +174,20 @@ def compare(name: str, size: inputs.Size, device: str, seconds: float) -> Iterat
         }
 
 
-def describe(result: dict[str, Any]) -> str:
-    return f"{records.duration(result['total']['median'])} | {result['share']:.1%}"
+def _cells(timed: dict[str, Any]) -> list[str]:
+    return [records.duration(timed["total"]["median"]), f"{timed['share']:.1%}"]
+
+
+def markdown(results: dict[str, Any]) -> str:
+    table = records.table(
+        ["Model", "Work", "Before", "Ops' share", "After", "Ops' share"],
+        (
+            [row["model"], row["work"], *_cells(row["before"]), *_cells(row["after"])]
+            for row in results["rows"]
+        ),
+    )
+    height, width = results["size"]
+    return f"{records.provenance(results['environment'])} The image is {height}×{width}.\n\n{table}"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -188,15 +201,13 @@ def main(argv: list[str] | None = None) -> None:
     if not names:
         parser.error(f"--only matches none of {', '.join(MODELS)}")
 
-    print("| Model | Work | Before | Ops' share | After | Ops' share |\n|---|---|--:|--:|--:|--:|")
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name in names:
-        for row in compare(name, tuple(args.size), args.device, args.seconds):
-            rows.append(row)
-            cells = [name, row["work"], describe(row["before"]), describe(row["after"])]
-            print("|", " | ".join(cells), "|", flush=True)
-    environment = records.environment(args.device)
-    records.save(args.json, {"environment": environment, "size": args.size, "rows": rows})
+        print(f"timing {name}", file=sys.stderr)
+        rows += compare(name, tuple(args.size), args.device, args.seconds)
+    results = {"environment": records.environment(args.device), "size": args.size, "rows": rows}
+    records.save(args.json, results)
+    print(markdown(results))
 
 
 if __name__ == "__main__":

@@ -9,12 +9,13 @@ from benchmarks.dice import Dice
 from benchmarks.suite import PLANS
 
 _LONGEST = 0.3  # seconds that torchvision may take over a case
-_DRAWS = [(plan, draw_case) for plan in PLANS.values() for draw_case in plan.draws]
+_DRAWS = [(op, draw_case) for op, plan in PLANS.items() for draw_case in plan.draws]
 
 
 @dataclass(frozen=True)
 class Drawn:
     number: int
+    op: str
     case: Case
     threads: int
     alone: bool  # too large for torchvision
@@ -26,7 +27,8 @@ class Drawn:
 def draw(number: int, seed: int) -> Drawn:
     """The same case for the same number and seed, whichever others are drawn."""
     dice = Dice(f"{seed} {number}")
-    plan, draw_case = _DRAWS[number % len(_DRAWS)]
+    op, draw_case = _DRAWS[number % len(_DRAWS)]
+    plan = PLANS[op]
     work, seconds = draw_case(dice)
     while seconds > _LONGEST and not plan.timed_alone:
         work, seconds = draw_case(dice)
@@ -34,4 +36,5 @@ def draw(number: int, seed: int) -> Drawn:
     if form == "script" and not hasattr(torch.jit, "script"):
         form = "function"  # only after the draw, so that a seed gives the same work on any torch
     work = replace(work, form=form, seed=dice.getrandbits(32))
-    return Drawn(number, work, threads=dice.choice([1, 2]), alone=seconds > _LONGEST)
+    op = work.settings.get("op", op)  # One draw may pick among several ops.
+    return Drawn(number, op, work, threads=dice.choice([1, 2]), alone=seconds > _LONGEST)

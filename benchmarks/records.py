@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,23 @@ def table_row(cells: list[str]) -> str:
 
 def table_head(titles: list[str]) -> str:
     return f"{table_row(titles)}\n{table_row(['---'] * len(titles))}"
+
+
+def table(titles: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join([table_head(titles), *map(table_row, rows)])
+
+
+def hardware(machine: dict[str, Any]) -> str:
+    """The hardware of an `environment`, in words."""
+    return machine["gpu"] or "{cpu}, {instruction_set}, {threads} threads".format(**machine)
+
+
+def versions(machine: dict[str, Any]) -> str:
+    return ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
+
+
+def provenance(machine: dict[str, Any]) -> str:
+    return f"{hardware(machine)}; {versions(machine)}."
 
 
 def figure(value: float) -> str:

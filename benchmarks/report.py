@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.records import duration, figure, megabytes, table_head, table_row
+from benchmarks import records
+from benchmarks.records import duration, figure, megabytes
 
 Record = dict[str, Any]
 
 
 def caption(results: Record) -> str:
-    machine = results["environment"]
-    hardware = machine["gpu"] or "{cpu}, {instruction_set}, {threads} threads".format(**machine)
     label = "REHEARSAL, shrunk and on a CPU; not GPU results. " if results["rehearsal"] else ""
-    return f"{label}{hardware}, float32"
+    return f"{label}{records.hardware(results['environment'])}, float32"
 
 
 def _rival(row: Record, name: str) -> str:
@@ -83,10 +82,12 @@ def markdown(results: Record) -> str:
                 megabytes(row["peak_extra_bytes"]),
             ]
         )
-    versions = ", ".join(map(" ".join, results["environment"]["versions"].items()))
-    return "\n".join(
-        [f"{caption(results)}; {versions}.", "", table_head(header), *map(table_row, table)]
-    )
+    versions = records.versions(results["environment"])
+    return f"{caption(results)}; {versions}.\n\n{records.table(header, table)}"
+
+
+def charted_rows(results: Record) -> list[Record]:
+    return [row for row in results["rows"] if row["headline"] and "torchvision" in row["rivals"]]
 
 
 def draw_chart(rows: list[Record], subtitle: str, path: Path) -> None:
@@ -135,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"no such file: {args.json}")
     results = json.loads(args.json.read_text(encoding="utf-8"))
     print(markdown(results))
-    rows = [row for row in results["rows"] if row["headline"] and "torchvision" in row["rivals"]]
+    rows = charted_rows(results)
     if not rows:
         parser.error("nothing to chart: no headline row was timed beside torchvision")
     draw_chart(rows, caption(results), args.chart)

@@ -1,5 +1,6 @@
 """Time every op against torchvision on random cases, and list the worst ratios first."""
 
+import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -20,7 +21,7 @@ def _beside_torchvision(drawn: Drawn, device: str, seconds: float) -> dict[str, 
     # Brief timings are noisy, so a bad ratio is measured again, for longer, before it is listed.
     for patience in (1, 5):
         comparison = compare(contest, {"torchvision"}, patience * seconds)
-        record = {"number": drawn.number, "case": str(drawn), **asdict(comparison)}
+        record = {"number": drawn.number, "op": drawn.op, "case": str(drawn), **asdict(comparison)}
         if comparison.ours is None:
             break
         record["speedup"] = comparison.rivals["torchvision"]["median"] / comparison.ours["median"]
@@ -40,6 +41,7 @@ def _alone(drawn: Drawn, device: str, seconds: float) -> dict[str, Any]:
             break
     return {
         "number": drawn.number,
+        "op": drawn.op,
         "case": str(replace(drawn, case=case)),
         "ours": timing,
         "seconds_per_box": timing["median"] / case.settings["count"],
@@ -56,6 +58,30 @@ def _alone_line(record: dict[str, Any]) -> str:
     note = ", stopped short" if record["stopped_short"] else ""
     per_box = figure(record["seconds_per_box"] * 1e9)
     return f"{per_box} ns a box ({duration(record['ours']['median'])}{note})"
+
+
+def _spread(name: str, ratios: list[dict[str, Any]]) -> list[str]:
+    speedups = [record["speedup"] for record in ratios]
+    slow = sum(speedup < LEAST_SPEEDUP for speedup in speedups)
+    median, worst = statistics.median(speedups), min(speedups)
+    return [name, str(len(speedups)), f"{figure(median)}×", f"{figure(worst)}×", str(slow)]
+
+
+def markdown(results: dict[str, Any]) -> str:
+    ratios, alone = results["ratios"], results["alone"]
+    ops = sorted({record["op"] for record in ratios})
+    groups = {op: [record for record in ratios if record["op"] == op] for op in ops}
+    table = records.table(
+        ["Op", "Cases", "Median speed-up", "Worst", f"Under {LEAST_SPEEDUP}×"],
+        (_spread(name, group) for name, group in (groups | {"All": ratios}).items() if group),
+    )
+    counts = (
+        f"Seed {results['seed']}. Results unlike torchvision's: {len(results['refused'])}."
+        f" Too large for torchvision, and timed alone: {len(alone)}."
+    )
+    if alone:
+        counts += f" The slowest of those takes {_alone_line(alone[0])}."
+    return "\n\n".join([records.provenance(results["environment"]), table, counts])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -95,16 +121,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         for record in listed:
             print(f"--case {record['number']}: {headline(record)}: {record['case']}")
 
-    environment = records.environment(args.device) | {"threads": "by case"}
-    hardware = environment["gpu"] or environment["instruction_set"]
-    slow = sum(record["speedup"] < LEAST_SPEEDUP for record in ratios)
-    median = f", median {figure(ratios[len(ratios) // 2]['speedup'])}×" if ratios else ""
-    print(
-        f"\n{hardware}, seed {args.seed}: {slow} of {len(ratios)} ratios"
-        f" under {LEAST_SPEEDUP}×{median}; {len(alone)} timed alone; {len(refused)} refused"
-    )
+    environment = records.environment(args.device) | {"threads": "1 or 2"}
     lists = {"refused": refused, "ratios": ratios, "alone": alone}
-    records.save(args.json, {"environment": environment, "seed": args.seed, **lists})
+    outcome = {"environment": environment, "seed": args.seed, **lists}
+    records.save(args.json, outcome)
+    print(f"\n{markdown(outcome)}")
     return int(bool(refused))
 
 

@@ -42,13 +42,13 @@ def generated_page():
     from op_records import RECORDS
 
     from benchmarks.marked import filled
-    from benchmarks.records import table_head, table_row
+    from benchmarks.records import table
 
-    lines = [table_head(COLUMNS)]
+    rows = []
     for op, record in RECORDS.items():
         returns_floats = any(output.is_floating_point() for output in outputs(op, arguments(op)))
-        lines.append(table_row(_cells(record, returns_floats)))
-    return filled(PAGE.read_text(encoding="utf-8"), {"features": "\n".join(lines)})
+        rows.append(_cells(record, returns_floats))
+    return filled(PAGE.read_text(encoding="utf-8"), {"features": table(COLUMNS, rows)})
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchroi
-from benchmarks import gpu_check, growth, random_cases, report, suite, sweep
+from benchmarks import gpu_check, growth, models, publish, random_cases, report, suite, sweep
 from benchmarks.__main__ import main as benchmark
 from benchmarks.agreement import Disagreement, require_agreement
 from benchmarks.cases import FORWARD, Case, Contest, compare
@@ -113,12 +113,12 @@ def test_report_labels_a_rehearsal(run, tmp_path, capsys):
         assert "nms 1,000 boxes" in text
 
 
-def _first_small_cases(builder, how_many):
+def _first_small_cases(op, how_many):
     drawn = (random_cases.draw(number, seed=0) for number in range(1000))
     small = [
         one
         for one in drawn
-        if one.case.builder.__name__ == builder
+        if one.op == op
         and one.case.form == "function"
         and one.case.settings["count"] < 500
         and one.case.settings["arrangement"] == "disjoint"
@@ -135,6 +135,10 @@ def test_sweep_reruns_cases_by_number_and_lists_the_worst_first(run):
     assert {record["case"] for record in results["ratios"]} == set(map(str, cases))
     first, second = results["ratios"]
     assert first["speedup"] <= second["speedup"]
+
+
+def test_the_sweep_draws_every_op():
+    assert {random_cases.draw(number, seed=0).op for number in range(540)} == set(suite.PLANS)
 
 
 def test_sweep_refuses_a_wrong_result(run, wrong_nms):
@@ -161,6 +165,33 @@ def test_growth_sees_a_leak_and_a_large_temporary(run, monkeypatch):
 
     assert "peak" in results["growth"]["nms 1,000 boxes"]["missed"]
     assert results["leaks"]["nms"]["missed"] == ["leak"]
+
+
+def test_the_results_page_is_the_generated_one():
+    page = publish.PAGE.read_text(encoding="utf-8")
+    assert page == publish.generated_page(), "run: python -m benchmarks.publish"
+
+
+def test_the_results_page_takes_each_commands_run(tmp_path):
+    (case,) = _first_small_cases("nms", 1)
+    sweep.main(["--case", str(case.number), "--json", str(tmp_path / "cpu-sweep.json")])
+    growth.main([*ONE_ROW, "--json", str(tmp_path / "cpu-growth.json")])
+
+    page = publish.generated_page(tmp_path)
+
+    assert "| nms | 1 | " in page
+    assert "| nms 1,000 boxes | " in page
+    assert "<!-- gpu -->\n\nNo run is recorded.\n\n<!-- /gpu -->" in page
+
+
+@pytest.mark.slow
+def test_models_finds_the_ops_before_and_after_accelerate(run):
+    _, results = run(models.main, "--only", "mobilenet", "--size", "160", "160", "--seconds", "0")
+
+    assert [row["work"] for row in results["rows"]] == ["training step", "inference"]
+    for row in results["rows"]:
+        assert 0 < row["before"]["share"] < 1
+        assert 0 < row["after"]["share"] < 1
 
 
 def test_sanitizer_stages_fail_on_errors_and_bypass_the_caching_allocator(tmp_path):
