@@ -1,19 +1,29 @@
 """Mask R-CNN's box and mask heads, to put on any backbone."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ._convolutions import safe_convolutions
 from ._roi import multiscale_roi_align, roi_pool
 
 
 class _Pooler(nn.Module):
     """Pools each box from the level that suits its size, by RoIAlign or by RoIPool."""
 
+    channels: int | None
+
     def __init__(
-        self, head: str, size: int, scales: Sequence[float], pooling: str, canonical_scale: int
+        self,
+        head: str,
+        channels: int,
+        size: int,
+        scales: Sequence[float],
+        pooling: str,
+        canonical_scale: int,
     ) -> None:
         super().__init__()
         if pooling not in ("align", "pool"):
@@ -21,17 +31,33 @@ class _Pooler(nn.Module):
         if len(scales) == 0:
             raise ValueError(f"{head}: scales must hold one scale per feature map, got none")
         self.head = head
+        self.channels = channels
         self.size = size
         self.scales = [float(scale) for scale in scales]
         self.pooling = pooling
         self.canonical_scale = canonical_scale
 
-    def forward(self, features: list[Tensor], boxes: list[Tensor]) -> Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles from 0.1.0 do not record the channels.
+        super().__setstate__({"channels": None} | state)
+
+    def _check(self, features: list[Tensor]) -> None:
         if len(features) != len(self.scales):
             raise ValueError(
                 f"{self.head}: features must hold one map per scale, "
                 f"got {len(features)} for {len(self.scales)} scales"
             )
+        channels = self.channels
+        for level in features:
+            if channels is not None and level.dim() == 4 and level.size(1) != channels:
+                raise ValueError(
+                    f"{self.head}: features must have in_channels={channels} channels, "
+                    f"got a map of shape {list(level.shape)}"
+                )
+
+    def forward(self, features: list[Tensor], boxes: list[Tensor]) -> Tensor:
+        if not torch.jit.is_tracing():  # A trace would warn that it cannot keep the checks.
+            self._check(features)
         if self.pooling == "align":
             return self._align(features, boxes, self.size, 2)
         if len(features) == 1:
@@ -72,7 +98,11 @@ class _Pooler(nn.Module):
 
 
 class BoxHead(nn.Module):
-    """Classifies and refines boxes: 7×7 pooling and two fully connected layers.
+    """Classifies and refines boxes: 7×7 pooling, then two fully connected layers.
+
+    Each box is pooled from the feature map that suits its size, as by :func:`multiscale_roi_align`
+    with ``aligned=True`` and ``sampling_ratio=2``. How the deltas encode a box, and whether a class
+    stands for the background, is up to your losses.
 
     Args:
         in_channels: channels of every feature map.
@@ -82,6 +112,16 @@ class BoxHead(nn.Module):
         pool_size: side of the pooled patch.
         pooling: ``"align"`` for RoIAlign or ``"pool"`` for RoIPool.
         canonical_scale: side of the smallest box that is pooled at scale 1/16.
+
+    Calling it with ``(features, boxes)`` gives class logits ``[K, num_classes]`` and box deltas
+    ``[K, num_classes, 4]``: see :meth:`forward`.
+
+    Example:
+        >>> head = torchroi.BoxHead(8, num_classes=5, scales=[1 / 4], width=16)
+        >>> boxes = torch.tensor([[0.0, 0, 20, 30], [8, 8, 60, 60]])
+        >>> logits, deltas = head([torch.rand(1, 8, 16, 16)], [boxes])
+        >>> logits.shape, deltas.shape
+        (torch.Size([2, 5]), torch.Size([2, 5, 4]))
     """
 
     def __init__(
@@ -96,7 +136,7 @@ class BoxHead(nn.Module):
         canonical_scale: int = 224,
     ) -> None:
         super().__init__()
-        self.pooler = _Pooler("BoxHead", pool_size, scales, pooling, canonical_scale)
+        self.pooler = _Pooler("BoxHead", in_channels, pool_size, scales, pooling, canonical_scale)
         self.hidden = nn.Sequential(
             nn.Flatten(),
             nn.Linear(in_channels * pool_size**2, width),
@@ -112,11 +152,15 @@ class BoxHead(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, features: list[Tensor], boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Returns class logits ``[K, classes]`` and box deltas ``[K, classes, 4]``.
+        """Scores each box for every class, and refines it for every class.
 
         Args:
-            features: one ``[B, C, H, W]`` map per scale.
-            boxes: one ``[L, 4]`` tensor per image, in image coordinates, K boxes in all.
+            features: one ``[B, in_channels, H, W]`` map for each of ``scales``.
+            boxes: one ``[L, 4]`` tensor for each image, as ``(x1, y1, x2, y2)`` in image
+                coordinates, K boxes in all. Boxes that require a gradient get one through RoIAlign.
+
+        Returns:
+            Logits ``[K, num_classes]`` and deltas ``[K, num_classes, 4]``, in the boxes' order.
         """
         hidden = self.hidden(self.pooler(features, boxes))
         return self.classifier(hidden), self.regressor(hidden).unflatten(1, (-1, 4))
@@ -125,8 +169,29 @@ class BoxHead(nn.Module):
 class MaskHead(nn.Module):
     """Predicts one binary mask per class and box: 14×14 pooling, convolutions, 2× upsampling.
 
-    Takes :class:`BoxHead`'s arguments, with ``width`` the channels of each hidden layer and
-    ``depth`` the number of 3×3 convolutions.
+    Boxes are pooled as in :class:`BoxHead`. The classes do not compete: train with
+    :func:`mask_loss`, and take the mask of each box's predicted class with :meth:`predict`.
+
+    Args:
+        in_channels: channels of every feature map.
+        num_classes: number of masks for each box. Labels run from 0 to ``num_classes - 1``.
+        scales: each feature map's size relative to the image, such as ``[1 / 4, 1 / 8]``.
+        width: channels of each hidden layer.
+        depth: number of 3×3 convolutions before the upsampling.
+        pool_size: side of the pooled patch. Masks are twice as large.
+        pooling: ``"align"`` for RoIAlign or ``"pool"`` for RoIPool.
+        canonical_scale: side of the smallest box that is pooled at scale 1/16.
+
+    Calling it with ``(features, boxes)`` gives logits
+    ``[K, num_classes, 2 * pool_size, 2 * pool_size]``: see :meth:`forward`.
+
+    Example:
+        >>> head = torchroi.MaskHead(8, num_classes=5, scales=[1 / 4], width=16)
+        >>> features, boxes = [torch.rand(1, 8, 16, 16)], [torch.tensor([[0.0, 0, 20, 30]])]
+        >>> head(features, boxes).shape
+        torch.Size([1, 5, 28, 28])
+        >>> head.predict(features, boxes, labels=torch.tensor([3])).shape
+        torch.Size([1, 28, 28])
     """
 
     def __init__(
@@ -142,7 +207,7 @@ class MaskHead(nn.Module):
         canonical_scale: int = 224,
     ) -> None:
         super().__init__()
-        self.pooler = _Pooler("MaskHead", pool_size, scales, pooling, canonical_scale)
+        self.pooler = _Pooler("MaskHead", in_channels, pool_size, scales, pooling, canonical_scale)
         channels = [in_channels] + [width] * depth
         layers: list[nn.Conv2d | nn.ConvTranspose2d] = [
             nn.Conv2d(inputs, width, 3, padding=1) for inputs in channels[:-1]
@@ -156,12 +221,38 @@ class MaskHead(nn.Module):
         self.predictor = nn.Conv2d(width, num_classes, 1)
 
     def forward(self, features: list[Tensor], boxes: list[Tensor]) -> Tensor:
-        """Returns every class's logits, ``[K, classes, 2 * pool_size, 2 * pool_size]``."""
-        return self.predictor(self.hidden(self.pooler(features, boxes)))
+        """Predicts every class's mask in each box.
+
+        Args:
+            features: one ``[B, in_channels, H, W]`` map for each of ``scales``.
+            boxes: one ``[L, 4]`` tensor for each image, as ``(x1, y1, x2, y2)`` in image
+                coordinates, K boxes in all. Boxes that require a gradient get one through RoIAlign.
+
+        Returns:
+            Logits ``[K, num_classes, 2 * pool_size, 2 * pool_size]``, in the boxes' order. Each
+            mask spans its box.
+        """
+        pooled = self.pooler(features, boxes)
+        if not torch.jit.is_scripting():
+            with safe_convolutions(pooled):
+                return self._logits(pooled)
+        return self._logits(pooled)
+
+    def _logits(self, pooled: Tensor) -> Tensor:
+        return self.predictor(self.hidden(pooled))
 
     @torch.jit.export
     def predict(self, features: list[Tensor], boxes: list[Tensor], labels: Tensor) -> Tensor:
-        """Returns the probabilities ``[K, h, w]`` of class ``labels[k]`` in box ``k``."""
+        """Predicts the mask of one class in each box.
+
+        Args:
+            features: as for :meth:`forward`.
+            boxes: as for :meth:`forward`.
+            labels: ``[K]`` integers, the class of each box.
+
+        Returns:
+            Probabilities ``[K, 2 * pool_size, 2 * pool_size]``, ready for :func:`paste_masks`.
+        """
         return _class_masks("MaskHead.predict", self.forward(features, boxes), labels).sigmoid()
 
 
@@ -173,8 +264,16 @@ def mask_loss(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
 
     Args:
         logits: ``[K, classes, h, w]``, from :class:`MaskHead`.
-        labels: ``[K]`` integer classes.
+        labels: ``[K]`` integers, the class of each box, from 0 to ``classes - 1``.
         targets: ``[K, h, w]``, bool or in [0, 1], as from :func:`crop_masks`.
+
+    Returns:
+        The mean over all ``K * h * w`` pixels: a float32 scalar, or float64 for float64 logits.
+
+    Example:
+        >>> logits, targets = torch.zeros(2, 5, 28, 28), torch.ones(2, 28, 28)
+        >>> torchroi.mask_loss(logits, torch.tensor([4, 1]), targets)  # ln 2
+        tensor(0.6931)
     """
     chosen = _class_masks("mask_loss", logits, labels)
     if targets.shape != chosen.shape:
@@ -183,8 +282,17 @@ def mask_loss(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         )
     # A sum over thousands of pixels overflows float16.
     dtype = torch.promote_types(chosen.dtype, torch.float32)
-    total = F.binary_cross_entropy_with_logits(chosen.to(dtype), targets.to(dtype), reduction="sum")
+    targets = _castable(targets).to(dtype)
+    total = F.binary_cross_entropy_with_logits(chosen.to(dtype), targets, reduction="sum")
     return total / max(chosen.numel(), 1)
+
+
+def _castable(values: Tensor) -> Tensor:
+    """Makes bools safe to cast: compiled code would turn PIL's true byte, 0xFF, into 255."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if values.dtype == torch.bool and torch.compiler.is_compiling():
+            return values.view(torch.uint8).clamp(max=1)
+    return values
 
 
 def _class_masks(caller: str, logits: Tensor, labels: Tensor) -> Tensor:
@@ -197,5 +305,7 @@ def _class_masks(caller: str, logits: Tensor, labels: Tensor) -> Tensor:
     if labels.is_floating_point():
         raise TypeError(f"{caller}: labels must be integers, got {labels.dtype}")
     # Unlike indexing, gather refuses a negative label, such as an unmatched box's.
-    index = labels.long().view(-1, 1, 1, 1).expand(-1, 1, logits.size(2), logits.size(3))
+    index = (
+        _castable(labels).long().view(-1, 1, 1, 1).expand(-1, 1, logits.size(2), logits.size(3))
+    )
     return logits.gather(1, index).squeeze(1)

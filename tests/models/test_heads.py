@@ -9,8 +9,9 @@ import torch
 from op_checks import moved
 from reference.roi_align import choose_levels, multiscale_roi_align
 from reference.roi_pool import roi_pool
+from torch import nn
 
-from torchroi import BoxHead, MaskHead, crop_masks, mask_loss
+from torchroi import BoxHead, MaskHead, crop_masks, mask_loss, nms
 
 CHANNELS, CLASSES, SIDE = 4, 3, 64
 SCALES = [1 / 4, 1 / 8]
@@ -119,6 +120,23 @@ def test_mask_loss_of_many_half_precision_pixels_is_finite():
     assert loss.item() == pytest.approx(math.log(2))
 
 
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pytest.param(lambda function: function, id="eager"),
+        pytest.param(torch.compile, id="compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_a_bool_is_true_when_its_byte_is_not_zero(convert):
+    # Inductor reads strided bools one by one, and that is where their bytes show.
+    true_bytes = torch.tensor([255, 0, 0, 0, 2, 0], dtype=torch.uint8)
+    labels = true_bytes.view(torch.bool)[::2]
+    targets = labels.view(3, 1, 1)
+    logits = torch.tensor([-1.0, 2.0]).repeat(3).view(3, 2, 1, 1)
+    expected = (2 * math.log1p(math.exp(-2)) + math.log1p(math.exp(-1))) / 3
+    assert convert(mask_loss)(logits, labels, targets).item() == pytest.approx(expected)
+
+
 def test_an_image_with_no_objects_trains():
     head, boxes, none = make(MaskHead), box_lists(0, 0), torch.zeros(0, dtype=torch.int64)
     targets = crop_masks(torch.zeros(0, SIDE, SIDE, dtype=torch.bool), boxes[0], none, 28)
@@ -128,6 +146,7 @@ def test_an_image_with_no_objects_trains():
     assert not any(parameter.grad.any() for parameter in head.parameters())
 
 
+@pytest.mark.torchscript
 @heads
 @poolings
 def test_scripted_and_reloaded_head_matches(kind, pooling):
@@ -141,6 +160,7 @@ def test_scripted_and_reloaded_head_matches(kind, pooling):
         torch.testing.assert_close(loaded.predict(*arguments), head.predict(*arguments))
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("count", [0, 2])
 def test_scripted_mask_loss_matches(count):
     logits, targets = inputs.normal(count, CLASSES, 4, 4), inputs.uniform(count, 4, 4)
@@ -169,6 +189,57 @@ def test_one_compiled_graph_serves_all_sizes(pooling):
         torch.testing.assert_close(*(torch.autograd.grad(value, features) for value in losses))
 
 
+class MasksOfKeptBoxes(nn.Module):
+    """The head's batch size depends on the data. It has a hook, and layers of a user's own."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head = MaskHead(CHANNELS, CLASSES, [1 / 4], width=8, depth=1, pool_size=4)
+        self.head.hidden.append(nn.Conv2d(8, 8, (3, 1), padding="same", dilation=2, groups=2))
+        self.head.hidden.append(nn.ConvTranspose2d(8, 8, 3, (2, 1), (1, 0), (1, 0), bias=False))
+        self.head.hidden[0].register_forward_hook(lambda layer, given, output: output.flip(2))
+
+    def forward(self, features, boxes, scores, labels):
+        kept = nms(boxes, scores, 0.5, score_threshold=0)
+        return self.head.predict([features], [boxes[kept]], labels[kept])
+
+    @staticmethod
+    def inputs(kept):
+        boxes = torch.arange(6.0)[:, None] * 9 + torch.tensor([0, 0, 12, 14])
+        scores = kept - torch.arange(6.0)
+        return inputs.features(1, CHANNELS, 16, 16), boxes, scores, inputs.integers(CLASSES, 6)
+
+
+def with_aot_inductor(model, tmp_path):
+    program = torch.export.export(model, model.inputs(4))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    return torch._inductor.aoti_load_package(path)
+
+
+def with_torch_compile(model, tmp_path):
+    return torch.compile(model, fullgraph=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("convert", [with_aot_inductor, with_torch_compile])
+@torch.no_grad()
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_inductor_gives_the_masks_of_boxes_that_nms_kept(convert, tmp_path):
+    model = MasksOfKeptBoxes().eval()
+    compiled = convert(model, tmp_path)
+    for kept in (5, 1, 0):
+        expected = model(*model.inputs(kept))
+        assert len(expected) == kept
+        torch.testing.assert_close(compiled(*model.inputs(kept)), expected)
+
+
+def test_a_fixed_number_of_boxes_keeps_plain_convolutions():
+    graph = str(torch.export.export(make(MaskHead), (pyramid(), box_lists(2, 1))).graph)
+    assert "aten.conv2d" in graph
+    assert "aten.conv3d" not in graph
+
+
 @heads
 def test_bad_head_arguments_are_named(kind):
     with pytest.raises(ValueError, match=f"{kind.__name__}: pooling must be .* got 'max'"):
@@ -177,6 +248,8 @@ def test_bad_head_arguments_are_named(kind):
         make(kind, scales=[])
     with pytest.raises(ValueError, match=f"{kind.__name__}: features .* got 1 for 2 scales"):
         make(kind)(pyramid()[:1], box_lists(1, 1))
+    with pytest.raises(ValueError, match=rf"{kind.__name__}: .* in_channels=4 .* \[2, 3, 16, 19\]"):
+        make(kind)([level[:, :3] for level in pyramid()], box_lists(1, 1))
 
 
 @pytest.mark.parametrize(
