@@ -1,6 +1,7 @@
 """`multiscale_roi_align` and its module: level choice, mixed levels and scale inference."""
 
 import math
+import pickle
 
 import inputs
 import pytest
@@ -215,11 +216,14 @@ def test_the_module_uses_given_scales_and_alignment(device, pool):
         assert_identical(on(device, module)(named(maps), boxes, [(96, 128)] * 2), expected)
 
 
+def ramp_arguments(map_sides, image_shapes):
+    """Arguments from which the module pools 16 times its scale: the map holds column numbers."""
+    ramp = torch.arange(float(map_sides[1])).repeat(len(image_shapes), 1, map_sides[0], 1)
+    return {"0": ramp}, [floats([[8, 0, 24, 4]])] * len(image_shapes), image_shapes
+
+
 def inferred_scale(device, module, map_sides, image_shapes):
-    """Reads the scale back from a map that holds its own column numbers."""
-    ramp = torch.arange(float(map_sides[1])).expand(len(image_shapes), 1, *map_sides)
-    boxes = [floats([[8, 0, 24, 4]])] * len(image_shapes)
-    return on(device, module)({"0": ramp}, boxes, image_shapes)[0].item() / 16
+    return on(device, module)(*ramp_arguments(map_sides, image_shapes))[0].item() / 16
 
 
 @pytest.mark.parametrize(
@@ -244,6 +248,90 @@ def test_the_module_infers_scales_on_each_call(device):
     module = torchroi.MultiScaleRoIAlign(["0"], 1, 1)
     assert inferred_scale(device, module, (16, 16), [(64, 64)]) == 1 / 4
     assert inferred_scale(device, module, (16, 16), [(128, 128)]) == 1 / 8
+
+
+@pytest.mark.parametrize(
+    ("cells", "pixels", "stride"),
+    [
+        (6, 256, 32),
+        pytest.param(6, 250, 32, id="AlexNet"),
+        pytest.param(3, 125, 32, id="VGG"),
+        pytest.param(18, 100, 4, id="72%"),
+        pytest.param(17, 100, 8, id="68%"),
+        pytest.param(92, 400, 4, id="8 cells short"),
+        pytest.param(91, 400, 8, id="9 cells short"),
+        pytest.param(64, 32, 0.5, id="larger than the image"),
+    ],
+)
+def test_a_map_may_fall_a_little_short_of_the_image(cells, pixels, stride):
+    inferring = torchroi.MultiScaleRoIAlign(["0"], 1, 1)
+    told = torchroi.MultiScaleRoIAlign(["0"], 1, 1, scales=[1 / stride])
+    arguments = ramp_arguments((cells, cells), [(pixels, pixels)])
+    assert_identical(inferring(*arguments), told(*arguments))
+
+
+EAGER = pytest.param(lambda module: module, id="eager")
+SCRIPTED = pytest.param(
+    lambda module: torch.jit.script(module), id="scripted", marks=pytest.mark.torchscript
+)
+
+
+def compiled(module):
+    torch.compiler.reset()
+    return torch.compile(module, backend="eager", fullgraph=True, dynamic=True)
+
+
+@pytest.mark.parametrize("convert", [EAGER, SCRIPTED, torch.fx.symbolic_trace, compiled])
+def test_a_fixed_canvas_keeps_the_smallest_scale(convert):
+    original = torchroi.MultiScaleRoIAlign(["0"], 1, 1)
+    module = convert(original)
+    for map_sides, image, stride in [
+        ((256, 256), (300, 400), 2),  # nothing better is known yet
+        ((256, 256), (768, 1024), 4),
+        ((256, 256), (480, 640), 4),
+        ((256, 256), (300, 400), 4),
+        ((150, 200), (300, 400), 2),  # another canvas
+    ]:
+        assert module(*ramp_arguments(map_sides, [image])).item() == 16 / stride
+    pickle.dumps(original)  # It holds nothing of the converter's.
+
+
+def test_pickling_and_export_keep_the_canvas():
+    module = torchroi.MultiScaleRoIAlign(["0"], 1, 1)
+    small, full = (ramp_arguments((64, 64), [(side, side)]) for side in (100, 256))
+    torch.export.export(module, full)
+    assert module(*small).item() == 16 / 2  # Exporting taught it nothing.
+    module(*full)
+    assert pickle.loads(pickle.dumps(module))(*small).item() == 16 / 4
+    for strict in (False, True):
+        assert torch.export.export(module, small, strict=strict).module()(*small).item() == 16 / 4
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_compiled_graph_serves_all_canvases():
+    module = compiled(torchroi.MultiScaleRoIAlign(["0"], 1, 1))
+    for height, width in [(30, 50), (41, 37), (41, 37), (200, 336)]:
+        assert module(*ramp_arguments((height, width), [(4 * height, 4 * width)])).item() == 4
+
+
+@pytest.mark.parametrize("convert", [EAGER, SCRIPTED])
+@pytest.mark.parametrize(
+    ("string", "names", "scales"),
+    [
+        ("feat", ["feat"], None),
+        ("feat", ["feat"], [0.1]),
+        ("013", ["0", "1"], None),
+        ("10", ["1", "0"], [0.1, 0.2]),
+    ],
+)
+def test_the_names_may_be_one_string(convert, string, names, scales):
+    maps = dict(zip(["0", "1", "feat", "f"], pyramid(), strict=True))
+    arguments = maps, inputs.per_image(pyramid_rois(), 2), [(96, 128)] * 2
+    by_string, by_list = (
+        torchroi.MultiScaleRoIAlign(given, 2, 2, scales=scales, **SMALL_CANON)
+        for given in (string, names)
+    )
+    assert_identical(convert(by_string)(*arguments), by_list(*arguments))
 
 
 def test_the_module_needs_one_of_its_names(device):
