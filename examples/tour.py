@@ -1,17 +1,14 @@
-"""A quick tour: proposals, NMS, IoU, pooling, backward and TorchScript, each one timed."""
+"""A quick tour: proposals, NMS, IoU, pooling, backward and export, each one timed."""
 
 import timeit
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 import torchroi
 
-Result = TypeVar("Result")
 
-
-def timed(name: str, step: Callable[[], Result]) -> Result:
+def timed[Result](name: str, step: Callable[[], Result]) -> Result:
     seconds = min(timeit.repeat(step, number=1, repeat=10))
     print(f"{name:<52}{seconds * 1e3:8.3f} ms")
     return step()
@@ -36,8 +33,8 @@ def main() -> None:
     timed(
         "its backward", lambda: torch.autograd.grad(pooled, features, upstream, retain_graph=True)
     )
-    scripted = torch.jit.script(align)
-    assert torch.equal(timed("RoIAlign, scripted", lambda: scripted(features, [boxes])), pooled)
+    exported = torch.export.export(align, (features, [boxes])).module()
+    assert torch.equal(timed("RoIAlign, exported", lambda: exported(features, [boxes])), pooled)
 
 
 if __name__ == "__main__":

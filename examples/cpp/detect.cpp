@@ -1,11 +1,14 @@
-// Runs the model that `python -m examples.shapes` saves on one image, without Python.
+// Runs the package that `python -m examples.shapes` saves on one image, without Python.
 
-#include <torch/script.h>
+#include <ATen/ATen.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace {
 
@@ -26,11 +29,12 @@ at::Tensor read_ppm(const std::string& path) {
   return pixels.permute({2, 0, 1});
 }
 
-void print_detections(const c10::impl::GenericDict& found) {
-  const at::Tensor labels = found.at("labels").toTensor();
-  const at::Tensor scores = found.at("scores").toTensor();
-  const at::Tensor boxes = found.at("boxes").toTensor();
-  const at::Tensor masks = found.at("masks").toTensor();
+// A package returns the tensors of the model's result as a flat list, in their order there.
+void print_detections(const std::vector<at::Tensor>& outputs) {
+  const at::Tensor& boxes = outputs.at(0);
+  const at::Tensor& scores = outputs.at(1);
+  const at::Tensor& labels = outputs.at(2);
+  const at::Tensor& masks = outputs.at(3);
   std::cout << "label score x1 y1 x2 y2 mask_pixels\n";
   for (int64_t k = 0; k < labels.size(0); ++k) {
     std::cout << labels[k].item<int64_t>() << ' ' << scores[k].item<float>();
@@ -45,14 +49,16 @@ void print_detections(const c10::impl::GenericDict& found) {
 
 int main(int argc, char** argv) {
   if (argc != 3) {
-    std::cerr << "usage: detect MODEL.pt IMAGE.ppm\n";
+    std::cerr << "usage: detect MODEL.pt2 IMAGE.ppm\n";
     return 2;
   }
+  // Without this, a package trusts that its inputs have the sizes and strides it was compiled for.
+  setenv("AOTI_RUNTIME_CHECK_INPUTS", "1", /*overwrite=*/1);
   try {
     const c10::InferenceMode inference;
-    const at::Tensor batch = read_ppm(argv[2]).unsqueeze(0);
-    torch::jit::Module model = torch::jit::load(argv[1]);
-    print_detections(model.forward({batch}).toList().get(0).toGenericDict());
+    const at::Tensor batch = read_ppm(argv[2]).unsqueeze(0).contiguous();
+    torch::inductor::AOTIModelPackageLoader model(argv[1]);
+    print_detections(model.run({batch}));
   } catch (const c10::Error& error) {
     std::cerr << "detect: " << error.what_without_backtrace() << '\n';
     return 1;

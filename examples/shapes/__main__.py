@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from matplotlib.image import imsave
 from tqdm import trange
 
 from .data import Scene, random_scene
+from .deploy import save_package
 from .model import MaskRCNN
 from .report import Detections, mask_ap, save_picture
 
@@ -60,10 +60,9 @@ def main(argv: list[str] | None = None) -> None:
     model = MaskRCNN(args.pooling).to(device)
     train(model, steps, torch.Generator().manual_seed(args.seed), device)
 
-    # Saved from the CPU, the model loads on any machine.
+    # Saved from the CPU, the model needs no GPU to run.
     model.cpu().eval()
-    warnings.filterwarnings("ignore", "`torch.jit")  # deprecated, but what libtorch loads
-    torch.jit.script(model).save(str(args.output / "model.pt"))
+    torch.save(model.state_dict(), args.output / "weights.pt")
     generator = torch.Generator().manual_seed(HELD_OUT_SEED)
     scenes = [random_scene(generator) for _ in range(held_out)]
     detections = detect(model, scenes)
@@ -74,7 +73,10 @@ def main(argv: list[str] | None = None) -> None:
 
     summary = ", ".join(f"{name} {value:.3f}" for name, value in scores.items())
     print(f"Masks on {held_out} held-out images: {summary}")
-    print(f"Saved model.pt, metrics.json, predictions.png and sample.ppm in {args.output}")
+    print(f"Saved weights.pt, metrics.json, predictions.png and sample.ppm in {args.output}")
+    print("Compiling the model with AOTInductor...", flush=True)
+    save_package(model, args.output / "model.pt2")
+    print(f"Saved {args.output / 'model.pt2'}")
 
 
 if __name__ == "__main__":

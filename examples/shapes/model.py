@@ -113,7 +113,7 @@ class MaskRCNN(nn.Module):
         # Every proposal is a candidate for every class but the background.
         boxes = clip_boxes(apply_deltas(proposals[:, None], deltas[:, 1:]), size).flatten(0, 1)
         scores = logits.softmax(1)[:, 1:].flatten()
-        labels = torch.arange(1, logits.size(1), device=logits.device).repeat(len(proposals))
+        labels = torch.arange(1, logits.size(1), device=logits.device).repeat(logits.size(0))
         kept = torchroi.batched_nms(boxes, scores, labels, 0.5, score_threshold=0.05, max_output=20)
         boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
         masks = self.mask_head.predict(features, [boxes], labels)

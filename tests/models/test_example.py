@@ -1,13 +1,9 @@
-"""The shapes example: its data, its scoring and a short training run."""
-
-import json
+"""The shapes example: its data, its scoring and its losses. test_deployment.py trains it."""
 
 import pytest
 import torch
 
 pytest.importorskip("pycocotools")
-
-from matplotlib.image import imread
 
 from examples.shapes.__main__ import main
 from examples.shapes.data import Scene, random_scene
@@ -59,13 +55,3 @@ def test_the_held_out_seed_is_not_for_training(capsys):
     with pytest.raises(SystemExit):
         main(["--seed", "0"])
     assert "--seed must be positive" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_short_run_learns_and_saves_its_results(tmp_path):
-    main(["--short", "--output", str(tmp_path)])
-    assert json.loads((tmp_path / "metrics.json").read_text())["AP50"] > 0.2  # 0 untrained
-    assert imread(tmp_path / "predictions.png").std() > 0
-    image = torch.tensor(imread(tmp_path / "sample.ppm")).permute(2, 0, 1)
-    (found,) = torch.jit.load(tmp_path / "model.pt")(image[None])
-    assert found["masks"].any()
