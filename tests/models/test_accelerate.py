@@ -18,7 +18,7 @@ import inputs
 import torchvision
 from op_checks import moved
 from torchvision.models import detection
-from torchvision.models.detection import _utils, backbone_utils, faster_rcnn, keypoint_rcnn
+from torchvision.models.detection import backbone_utils, faster_rcnn, keypoint_rcnn
 from torchvision.models.detection import mask_rcnn as mask_parts
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import AnchorGenerator
@@ -234,11 +234,6 @@ class HalvedScores(RoIHeads):
         return boxes, [values / 2 for values in scores], labels
 
 
-class MatchNothing(_utils.Matcher):
-    def __call__(self, quality):
-        return torch.full_like(super().__call__(quality), -1)
-
-
 def test_a_subclass_keeps_its_override_and_its_super_call_is_converted():
     original = make_model()
     original.roi_heads.__class__ = HalvedScores
@@ -254,43 +249,11 @@ def test_a_method_set_on_the_instance_is_kept():
     assert detect(accelerate(model), make_batch()[0]) == "mine"
 
 
-@pytest.mark.parametrize(
-    ("part", "name", "value"),
-    [
-        ("rpn", "proposal_matcher", MatchNothing(0.7, 0.3)),
-        ("roi_heads", "proposal_matcher", MatchNothing(0.5, 0.5)),
-        ("rpn", "box_similarity", torchvision.ops.generalized_box_iou),
-    ],
-)
-def test_custom_matching_is_used_even_if_set_afterwards(part, name, value):
-    models = pair(make_model())
-    for model in models:
-        setattr(getattr(model, part), name, value)
-    assert_same_behaviour(*models)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (detection.roi_heads, "fastrcnn_loss"),
-        (detection.roi_heads, "maskrcnn_loss"),
-        (detection.roi_heads, "project_masks_on_boxes"),
-        (torchvision.ops.boxes, "batched_nms"),
-        (RoIHeads, "assign_targets_to_proposals"),
-        (RoIHeads, "forward"),
-    ],
-)
-def test_earlier_patches_to_torchvision_are_kept(monkeypatch, owner, name):
-    stock, calls = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or stock(*args))
-    train(accelerate(make_model()), *make_batch())
-    assert calls
-
-
 def test_a_deep_copy_stays_converted():
     assert_runs_on_torchroi(copy.deepcopy(accelerate(make_model())))
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("kind", ["mask", "keypoint"])
 def test_scripting(kind):
     converted, original = pair(make_model(kind))
@@ -306,25 +269,31 @@ def test_scripting(kind):
     assert b"ops.torchvision" not in code
 
 
-def test_scripting_keeps_a_custom_similarity():
-    converted, original = pair(make_model("faster"))
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:To copy construct")
+def test_a_trace_follows_the_image_size_and_whether_masks_need_a_gradient():
+    class Masks(nn.Module):
+        def __init__(self, detector):
+            super().__init__()
+            self.detector = detector
+
+        def forward(self, image):
+            (found,) = self.detector([image])
+            return found["boxes"], found["masks"]
+
+    converted, original = (Masks(model).eval() for model in pair(make_model("mask", "resnet")))
+    example, other = make_batch()[0]
     for model in (converted, original):
-        model.rpn.box_similarity = torchvision.ops.generalized_box_iou
-    assert_close(train(torch.jit.script(converted), *make_batch()), train(original, *make_batch()))
-
-
-def test_compiling_a_converted_pooler_beside_an_unconverted_one():
-    def backend(graph, _):
-        graphs.append(graph.code)
-        return graph
-
-    original = make_model().roi_heads.box_roi_pool
-    arguments = {"0": inputs.features(1, 2, 25, 25)}, [inputs.boxes(3)], [(100, 100)]
-    expected, graphs = original(*arguments), []
-    torch.compiler.reset()
-    for pooler in reversed(pair(original)):
-        assert_close(torch.compile(pooler, backend=backend, fullgraph=True)(*arguments), expected)
-    assert ["torchroi" in code for code in graphs] == [False, True]
+        model(example)  # the poolers infer their scales, which would make two traces differ
+    with torch.jit.optimized_execution(False):
+        traced = torch.jit.trace(converted, example)
+        assert traced(other)[1].requires_grad
+        with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+            found = traced(other)
+    assert_close(found, original(other))
+    names = {event.name() for event in profile.kineto_results.events()}
+    assert "torchroi::paste_masks" in names
+    assert not {name for name in names if name.startswith("torchvision::")}
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """torchroi's ops behind the signatures and conventions of the torchvision code they replace."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torchvision.models.detection import transform
 from torchvision.models.detection._utils import Matcher
-from torchvision.models.detection.roi_heads import RoIHeads, paste_masks_in_image
+from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.ops import box_iou
+from torchvision.ops import poolers
 from torchvision.ops.poolers import LevelMapper
 
 import torchroi
@@ -23,9 +24,54 @@ def pool(
         raise ValueError("accelerate: the pooler has not inferred its scales")
     # torchvision gives boxes no gradient.
     boxes = [image_boxes.detach() for image_boxes in boxes]
+    if len(features) == 1:
+        return torchroi.roi_align(features[0], boxes, output_size, scales[0], sampling_ratio, False)
+    if len(features) != len(scales) or not _chooses_nearest_level(mapper, scales):
+        return _pool_level_by_level(features, boxes, output_size, sampling_ratio, scales, mapper)
+    # Maps past the mapper's range get no box, but still a gradient. Among equal scales the first
+    # is chosen, so they are given the first map's.
+    used = mapper.k_max - mapper.k_min + 1
+    scales = [scales[index if index < used else 0] for index in range(len(scales))]
     return torchroi.multiscale_roi_align(
         features, boxes, output_size, scales, sampling_ratio, False, mapper.s0, mapper.lvl0
     )
+
+
+def _chooses_nearest_level(mapper: LevelMapper, scales: list[float]) -> bool:
+    """Whether multiscale_roi_align, which goes by scales, agrees with ``mapper``, which counts."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must not compile the test below)
+        if type(mapper) is not poolers.LevelMapper or not _has_integer_settings(mapper):
+            return False
+    used = mapper.k_max - mapper.k_min + 1
+    most_levels = 8  # that multiscale_roi_align takes
+    if mapper.eps != 1e-6 or used < 1 or used > len(scales) or len(scales) > most_levels:
+        return False
+    return scales[:used] == [0.5 ** (mapper.k_min + index) for index in range(used)]
+
+
+def _has_integer_settings(mapper: LevelMapper) -> bool:
+    settings = mapper.k_min, mapper.k_max, mapper.s0, mapper.lvl0
+    return all(isinstance(setting, int) for setting in settings)
+
+
+def _pool_level_by_level(
+    features: list[Tensor],
+    boxes: list[Tensor],
+    output_size: tuple[int, int],
+    sampling_ratio: int,
+    scales: list[float],
+    mapper: LevelMapper,
+) -> Tensor:
+    """Pools each box from the map that ``mapper`` names. A box for which there is none gets 0."""
+    levels, rois = mapper(boxes), poolers._convert_to_roi_format(boxes)
+    shape = [rois.size(0), features[0].size(1), output_size[0], output_size[1]]
+    pooled = features[0].new_zeros(shape)
+    for level in range(min(len(features), len(scales))):
+        chosen = torch.where(levels == level)[0]
+        pooled[chosen] = torchroi.roi_align(
+            features[level], rois[chosen], output_size, scales[level], sampling_ratio, False
+        ).to(pooled.dtype)
+    return pooled
 
 
 def suppress(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
@@ -40,30 +86,29 @@ def mask_targets(masks: Tensor, boxes: Tensor, indices: Tensor, size: int) -> Te
 
 
 def paste(masks: Tensor, boxes: Tensor, image_size: tuple[int, int]) -> Tensor:
+    if torch.jit.is_scripting() or not torch.jit.is_tracing():
+        return _paste(masks, boxes, image_size)
+    else:
+        # A trace would keep only the branch that its example takes, and a script keeps both.
+        height = torch.scalar_tensor(image_size[0], dtype=torch.int64)
+        width = torch.scalar_tensor(image_size[1], dtype=torch.int64)
+        return torch.jit.script(_paste_at_traced_size)(masks, boxes, height, width)
+
+
+def _paste_at_traced_size(masks: Tensor, boxes: Tensor, height: Tensor, width: Tensor) -> Tensor:
+    return _paste(masks, boxes, (int(height), int(width)))
+
+
+def _paste(masks: Tensor, boxes: Tensor, image_size: tuple[int, int]) -> Tensor:
     if masks.requires_grad:  # paste_masks has no derivative, and torchvision's pasting has
-        return paste_masks_in_image(masks, boxes, image_size)
+        return transform.paste_masks_in_image(masks, boxes, image_size)
     pasted = torchroi.paste_masks(masks[:, 0], boxes, image_size, threshold=None, aligned=False)
     return pasted[:, None].to(masks.dtype)
-
-
-def note_custom_matching(self: RegionProposalNetwork | RoIHeads) -> nn.Module:
-    """Marks a module whose own matcher or similarity needs the IoU matrix, which ours skips.
-
-    TorchScript cannot run this check, but it resolves ``hasattr`` as it compiles, and so leaves
-    torchvision's ops out of a model that does not need them.
-    """
-    if type(self.proposal_matcher) is not Matcher or self.box_similarity is not box_iou:
-        self._has_custom_matching = True
-    return self
 
 
 def assign_targets_to_anchors(
     self: RegionProposalNetwork, anchors: list[Tensor], targets: list[dict[str, Tensor]]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if not torch.jit.is_scripting():
-        note_custom_matching(self)
-    if hasattr(self, "_has_custom_matching"):
-        return self._assign_by_matrix(anchors, targets)
     labels, matched_boxes = [], []
     for image, target in enumerate(targets):
         matches = _match(self.proposal_matcher, target["boxes"], anchors[image])
@@ -75,15 +120,12 @@ def assign_targets_to_anchors(
 def assign_targets_to_proposals(
     self: RoIHeads, proposals: list[Tensor], gt_boxes: list[Tensor], gt_labels: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if not torch.jit.is_scripting():
-        note_custom_matching(self)
-    if hasattr(self, "_has_custom_matching"):
-        return self._assign_by_matrix(proposals, gt_boxes, gt_labels)
     indices, labels = [], []
     for image, boxes in enumerate(proposals):
         matches = _match(self.proposal_matcher, gt_boxes[image], boxes)
         indices.append(matches.clamp(min=0))
-        labels.append(_matched_rows(gt_labels[image], matches).where(matches >= 0, matches + 1))
+        matched_labels = _matched_rows(gt_labels[image], matches).long()
+        labels.append(matched_labels.where(matches >= 0, matches + 1))
     return indices, labels
 
 
