@@ -92,9 +92,10 @@ def paste(masks: Tensor, boxes: Tensor, image_size: tuple[int, int]) -> Tensor:
         # A trace would keep only the branch that its example takes, and a script keeps both.
         height = torch.scalar_tensor(image_size[0], dtype=torch.int64)
         width = torch.scalar_tensor(image_size[1], dtype=torch.int64)
-        return torch.jit.script(_paste_at_traced_size)(masks, boxes, height, width)
+        return _paste_at_traced_size(masks, boxes, height, width)
 
 
+@torch.jit.script_if_tracing
 def _paste_at_traced_size(masks: Tensor, boxes: Tensor, height: Tensor, width: Tensor) -> Tensor:
     return _paste(masks, boxes, (int(height), int(width)))
 
