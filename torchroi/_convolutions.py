@@ -27,6 +27,7 @@ _IN_3D: dict[Callable[..., Tensor], tuple[Callable[..., Tensor], tuple[str, ...]
 }
 # The value of each per-axis argument that leaves the new axis alone.
 _ALONG_DEPTH = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
+_DYNAMO_KNOWS_DATA_DEPENDENT_SIZES = torch.__version__ >= "2.15"
 
 
 def _with_depth(value: int | str | Sequence[int], along_depth: int) -> str | tuple[int, int, int]:
@@ -54,11 +55,17 @@ class _DepthOneConvolutions(TorchFunctionMode):
         return in_3d(**given).squeeze(-3)
 
 
+def _size_may_depend_on_data(batch: Tensor) -> bool:
+    # Importing these takes a second, which the compiler has already spent.
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, has_static_value
+
+    if _DYNAMO_KNOWS_DATA_DEPENDENT_SIZES:
+        return has_free_unbacked_symbols(batch)
+    return not has_static_value(batch.size(0))
+
+
 def safe_convolutions(batch: Tensor) -> AbstractContextManager[Any]:
     """The context in which to convolve ``batch``. It acts only in graphs that Inductor may get."""
-    if not torch.compiler.is_compiling() or _onnx.exporting():
-        return nullcontext()
-    # Importing this takes a second, which the compiler has already spent.
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return nullcontext() if has_static_value(batch.size(0)) else _DepthOneConvolutions()
+    if torch.compiler.is_compiling() and not _onnx.exporting() and _size_may_depend_on_data(batch):
+        return _DepthOneConvolutions()
+    return nullcontext()

@@ -10,6 +10,7 @@ from op_checks import moved
 from reference.roi_align import choose_levels, multiscale_roi_align
 from reference.roi_pool import roi_pool
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from torchroi import BoxHead, MaskHead, crop_masks, mask_loss, nms
 
@@ -238,6 +239,25 @@ def test_a_fixed_number_of_boxes_keeps_plain_convolutions():
     graph = str(torch.export.export(make(MaskHead), (pyramid(), box_lists(2, 1))).graph)
     assert "aten.conv2d" in graph
     assert "aten.conv3d" not in graph
+
+
+def test_onnx_gets_plain_convolutions():
+    pytest.importorskip("onnxscript")
+    model = MasksOfKeptBoxes().eval()
+    graph = torch.onnx.export(model, model.inputs(4), verbose=False).model_proto.graph
+    ranks = {weight.name: len(weight.dims) for weight in graph.initializer}
+    assert [ranks[node.input[1]] for node in graph.node if "Conv" in node.op_type] == [4] * 5
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="Dynamo cannot tell where a size is from")
+def test_a_checkpointed_mask_head_compiles_whole():
+    head, arguments = make(MaskHead), (pyramid(), box_lists(3, 2))
+
+    @torch.compile(backend="eager", fullgraph=True, dynamic=True)
+    def compiled(features, boxes):
+        return checkpoint(head, features, boxes, use_reentrant=False)
+
+    torch.testing.assert_close(compiled(*arguments), head(*arguments))
 
 
 @heads
