@@ -22,6 +22,9 @@ class Draws(random.Random):
     def chance(self, probability):
         return self.random() < probability
 
+    def any_case(self, word):
+        return self.choice([word, word, word.upper(), word.title()])
+
     def new_seed(self):
         return self.randrange(2**31)
 

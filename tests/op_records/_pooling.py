@@ -6,7 +6,7 @@ from functools import partial
 import inputs
 import reference
 import torch
-from op_checks import assert_same_function, with_gradients
+from op_checks import assert_identical, assert_same_function, with_gradients
 
 import torchroi
 from benchmarks.cases import BOTH, Case, case
@@ -97,6 +97,8 @@ def check_random_pooling(draw, op):
     )
     box_gradient = with_gradients(lambda rois: call(torchroi, *maps, rois=rois), rois.double())[1]
     assert not box_gradient[:, 0].any()
+    some = slice(draw.randint(0, count), None, draw.size(count + 1, 1))
+    assert_identical(call(torchroi, *maps, rois=rois[some]), call(torchroi, *maps)[some])
 
 
 def pooling_row(op, shape, count, side, **more):

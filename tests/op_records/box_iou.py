@@ -25,7 +25,16 @@ def _sample(scene):
 
 def _check_random_call(draw, op, kind):
     counts = draw.sample([draw.size(300), draw.size(40)], 2)
-    check_random_iou(draw, getattr(torchroi, op), reference.pairwise_iou, kind, counts)
+    options = {}
+    if op == "box_iou":
+        options["fmt"] = draw.any_case(draw.choice(["xyxy", "xyxy", "xywh", "cxcywh"]))
+    one_box = counts[0] > 0 and draw.chance(0.1)
+
+    def call(function, boxes1, boxes2, **more):
+        return function(boxes1[0] if one_box else boxes1, boxes2, **options, **more)
+
+    ours, expected = partial(call, getattr(torchroi, op)), partial(call, reference.pairwise_iou)
+    check_random_iou(draw, ours, expected, kind, counts)
 
 
 def _row(op, rows, count, passes=FORWARD):

@@ -40,12 +40,16 @@ def _check_random_call(draw):
     shape, count = (draw.size(5, 1), draw.size(90, 1), draw.size(90, 1)), draw.size(12)
     boxes, special = draw_scene(draw, count, *shape[1:])
     masks = draw.values(*shape, special=special)
-    masks = draw.choice([masks, masks > 0, (masks > 0).to(torch.uint8) * 2])
+    ones = (masks > 0).to(torch.uint8)
+    masks = draw.choice([masks, masks > 0, ones * 2, (ones * 255).view(torch.bool)])
     indices = inputs.integers(shape[0], count, seed=draw.new_seed())
     tensors = map(draw.strided, (masks, boxes, indices))
     args = *tensors, (draw.size(30, 1), draw.size(30, 1)), draw.chance(0.5)
     draw.describe("crop_masks", args)
-    assert_near(torchroi.crop_masks(*args), reference.crop_masks(*args))
+    targets = torchroi.crop_masks(*args)
+    assert_near(targets, reference.crop_masks(*args))
+    if masks.dtype == torch.bool:
+        assert not ((targets < 0) | (targets > 1)).any()
 
 
 def _draw(dice):

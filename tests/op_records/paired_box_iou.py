@@ -24,7 +24,7 @@ def _sample(scene):
 
 def _check_random_call(draw):
     kind, count = draw.choice(KINDS), draw.size(300)
-    op = partial(torchroi.paired_box_iou, kind=kind)
+    op = partial(torchroi.paired_box_iou, kind=draw.any_case(kind))
     check_random_iou(draw, op, reference.paired_iou, kind, [count, draw.choice([1, count])])
 
 

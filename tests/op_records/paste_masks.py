@@ -53,6 +53,11 @@ def _check_random_call(draw):
     clear = ((expected - 0.4).abs() > 1e-4) & resolved[:, None, None]
     assert_identical(pasted[clear], expected[clear] >= 0.4)
 
+    # Every value passes a threshold of 0, so this shows which pixels the mask reaches.
+    reached = torchroi.paste_masks(masks, boxes, image_size, 0.0, aligned)
+    ones = torch.ones(masks.shape, dtype=reference.arithmetic_type(masks))
+    assert_identical(reached, torchroi.paste_masks(ones, boxes, image_size, None, aligned) > 0)
+
 
 def _draw(dice):
     count, side, image = dice.size(1, 1000), dice.size(2, 112), dice.shape(32, 2048)

@@ -35,7 +35,7 @@ def _check_random_call(draw):
     given = {
         **{name: draw.strided(tensor[0]) for name, tensor in batch.items()},
         "iou_threshold": draw.choice(THRESHOLDS),
-        "method": draw.choice(METHODS),
+        "method": draw.any_case(draw.choice(METHODS)),
         "sigma": draw.choice([0.3, 0.5, 10.0]),
         "score_threshold": draw.choice([1e-3, 0.37]),
         "max_output": draw.choice([None, draw.size(50)]),

@@ -40,6 +40,18 @@ def test_bad_values(device, op, name, value, words):
         outputs(op, moved({**arguments(op), name: value}, device))
 
 
+@pytest.mark.parametrize("op", POOLING_OPS)
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 256), (torch.float16, 2048)])
+def test_boxes_whose_dtype_cannot_hold_every_image_index(device, op, dtype, most):
+    def with_images(count):
+        given = changed(moved(arguments(op), device), "boxes", lambda rois: rois.to(dtype))
+        return changed(given, RECORDS[op].features, lambda maps: maps[:1].expand(count, -1, -1, -1))
+
+    assert outputs(op, with_images(most))[0].isfinite().all()
+    with refusal(op, "boxes", most + 1):
+        outputs(op, with_images(most + 1))
+
+
 def test_at_most_eight_levels(device):
     op = "multiscale_roi_align"
     given = {**arguments(op), "features": [zeros(2, 3, 4, 4)] * 9, "scales": [1.0] * 9}

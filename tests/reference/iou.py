@@ -9,6 +9,15 @@ def arithmetic_type(*tensors):
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
+def overlap_type(*boxes):
+    """What an IoU is computed in, before it is rounded to `arithmetic_type`.
+
+    float32 cannot hold the corners of int32 and int64 boxes.
+    """
+    wide = any(t.dtype != torch.float32 and t.element_size() >= 4 for t in boxes)
+    return torch.float64 if wide else torch.float32
+
+
 def _ratio(numerator, denominator):
     """A quotient that is 0, with no gradient, where the denominator is 0."""
     zero = denominator == 0
@@ -36,8 +45,8 @@ def _aspect_angle(sides):
     return torch.atan(width / height).detach() + (smooth - smooth.detach())
 
 
-def paired_iou(boxes1, boxes2, kind="iou", eps=1e-7, fmt="xyxy"):
-    dtype = arithmetic_type(boxes1, boxes2)
+def _unrounded_iou(boxes1, boxes2, kind, eps, fmt):
+    dtype = overlap_type(boxes1, boxes2)
     low1, high1 = _corners(boxes1.to(dtype), fmt)
     low2, high2 = _corners(boxes2.to(dtype), fmt)
     shared = _area((torch.minimum(high1, high2) - torch.maximum(low1, low2)).relu())
@@ -59,7 +68,13 @@ def paired_iou(boxes1, boxes2, kind="iou", eps=1e-7, fmt="xyxy"):
     return diou - _ratio(aspect, 1 - iou + aspect + eps).detach() * aspect
 
 
+def paired_iou(boxes1, boxes2, kind="iou", eps=1e-7, fmt="xyxy"):
+    iou = _unrounded_iou(boxes1, boxes2, kind.lower(), eps, fmt.lower())
+    return iou.to(arithmetic_type(boxes1, boxes2))
+
+
 def pairwise_iou(boxes1, boxes2, kind="iou", eps=1e-7, fmt="xyxy"):
+    boxes1 = torch.atleast_2d(boxes1)
     return paired_iou(boxes1[..., :, None, :], boxes2[..., None, :, :], kind, eps, fmt)
 
 

@@ -11,6 +11,8 @@ from .roi_align import roi_align
 
 def crop_masks(masks, boxes, mask_indices, output_size, aligned=True, pool=roi_align):
     dtype = arithmetic_type(masks, boxes)
+    if masks.dtype == torch.bool:
+        masks = masks.view(torch.uint8) != 0
     rois = torch.cat([mask_indices[:, None].to(dtype), boxes.to(dtype)], 1)
     return pool(masks[:, None].to(dtype), rois, output_size, 1.0, -1, aligned)[:, 0]
 

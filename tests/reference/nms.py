@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from .iou import arithmetic_type, pairwise_iou
+from .iou import arithmetic_type, overlap_type, pairwise_iou
 
 
 def _overlaps(box, others):
@@ -14,6 +14,10 @@ def _overlaps(box, others):
     shared = np.maximum(sides, 0).prod(1)
     areas = (others[:, 2:] - others[:, :2]).prod(1)
     return shared / ((box[2:] - box[:2]).prod() + areas - shared)
+
+
+def _numpy_type(dtype):
+    return np.float64 if dtype == torch.float64 else np.float32
 
 
 def _visiting_order(scores, score_threshold):
@@ -32,8 +36,8 @@ def _groups(idxs, count):
 
 @np.errstate(all="ignore")
 def nms(boxes, scores, iou_threshold, score_threshold=None, max_output=None, idxs=None):
-    boxes = boxes.detach().to(arithmetic_type(boxes)).numpy()
-    threshold = boxes.dtype.type(iou_threshold)
+    rounded = _numpy_type(arithmetic_type(boxes))
+    boxes = boxes.detach().to(overlap_type(boxes)).numpy()
     groups = _groups(idxs, len(boxes))
     left, right = boxes[:, 0].copy(), boxes[:, 2].copy()
     suppressed = np.zeros(len(boxes), bool)
@@ -43,7 +47,7 @@ def nms(boxes, scores, iou_threshold, score_threshold=None, max_output=None, idx
             keep.append(i)
             near = np.flatnonzero((left < right[i]) & (right > left[i]) & ~suppressed)
             near = near[groups[near] == groups[i]]
-            suppressed[near] = _overlaps(boxes[i], boxes[near]) > threshold
+            suppressed[near] = rounded(_overlaps(boxes[i], boxes[near])) > rounded(iou_threshold)
     return torch.tensor(keep[:max_output], dtype=torch.int64)
 
 
@@ -71,7 +75,8 @@ def soft_nms(
     """Picks and float64 scores. Where rounding could decide a pick, `prefer`'s order is taken."""
     remaining = (scores > score_threshold).numpy()
     wide_scores = scores.dtype != torch.float32 and scores.element_size() >= 4
-    boxes = boxes.detach().to(torch.float64 if wide_scores else arithmetic_type(boxes)).numpy()
+    rounded = np.float64 if wide_scores else _numpy_type(arithmetic_type(boxes))
+    boxes = boxes.detach().to(torch.float64 if wide_scores else overlap_type(boxes)).numpy()
     scores = scores.detach().double().numpy().copy()
     groups = _groups(idxs, len(boxes))
     preferred = iter(prefer)
@@ -84,8 +89,8 @@ def soft_nms(
         keep.append(pick)
         remaining[pick] = False
         iou = np.nan_to_num(_overlaps(boxes[pick], boxes), nan=0.0)
-        if method == "linear":
-            decay = np.where(iou > boxes.dtype.type(iou_threshold), 1 - iou, 1)
+        if method.lower() == "linear":
+            decay = np.where(rounded(iou) > rounded(iou_threshold), 1 - iou, 1)
         else:
             decay = np.exp(-(iou.astype(float) ** 2) / sigma)
         touched = remaining & (groups == groups[pick]) & (decay != 1)
