@@ -20,6 +20,7 @@ from benchmarks.workloads import Rival, Workload, library_of
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
 HALVES = (torch.float16, torch.bfloat16)
+SCRIPT: Any = getattr(torch.jit, "script", None)  # torch has it up to 2.15
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Contest:
         if case.form == "module":
             forward = self.workload.modules[0]
         elif case.form == "script":
-            forward = _with_function(forward, torch.jit.script(forward.func))
+            forward = _with_function(forward, SCRIPT(forward.func))
 
         self.bytes_read = 0 if case.passes == BACKWARD else measure.bytes_in(forward.args)
         if case.passes != FORWARD:
@@ -122,7 +123,7 @@ class Contest:
             # Once optimised, its scripted IoU gives tied edges other gradients than its eager one.
             and (self.case.passes == FORWARD or "iou" not in function.__name__)
         ):
-            call = _with_function(call, torch.jit.script(function))
+            call = _with_function(call, SCRIPT(function))
         if self.case.settings.get("dtype") in HALVES:
             call = _with_function(call, _upcasting(call.func))
         return call

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
-from benchmarks.cases import Case
+from benchmarks.cases import SCRIPT, Case
 from benchmarks.dice import Dice
 from benchmarks.suite import PLANS
 
@@ -33,7 +31,7 @@ def draw(number: int, seed: int) -> Drawn:
     while seconds > _LONGEST and not plan.timed_alone:
         work, seconds = draw_case(dice)
     form = dice.choice(["function", "script", *["module"] * plan.has_module])
-    if form == "script" and not hasattr(torch.jit, "script"):
+    if form == "script" and SCRIPT is None:
         form = "function"  # only after the draw, so that a seed gives the same work on any torch
     work = replace(work, form=form, seed=dice.getrandbits(32))
     op = work.settings.get("op", op)  # One draw may pick among several ops.
