@@ -21,13 +21,13 @@ from .copies import box_ops_of, names_read, with_globals
 
 # The fingerprints of torchvision 0.26 and 0.29.2. A step that is the same in both has one.
 TESTED = {
-    "pooling": {"996e1565966400d8", "0655b3e60b86b91f"},
-    "NMS of proposals": {"0c86a10f165aee69", "4035b7dec9019589"},
-    "NMS of detections": {"75f7978eb4754cae", "ae0377c98d83e6c6"},
-    "matching of anchors": {"a60207af7273edf8", "0a83cb52cea37eec"},
-    "matching of proposals": {"00ddd729db91b883", "385e14838782a878"},
-    "mask targets": {"f69e228259f8c752", "dd83f27f02aa7acc"},
-    "mask pasting": {"3f4840a9f891fa25"},
+    "pooling": {"b36d4fbb0b58eb49", "9cb87513a39f7650"},
+    "NMS of proposals": {"13e0507b2bf7f9c7", "4d39ed846f5970ad"},
+    "NMS of detections": {"dd408411a52e8ada", "349c4e260804c0b7"},
+    "matching of anchors": {"9dcead26130b45bd", "638a028a0bb08b56"},
+    "matching of proposals": {"b87e5e6583095adb", "f11a6405dcce7d7b"},
+    "mask targets": {"76116b4f478345ec", "92d7287bd02f1972"},
+    "mask pasting": {"f7f4183a1ee4fa01"},
 }
 
 

@@ -33,7 +33,7 @@ def fingerprint(paths: Iterable[str]) -> str | None:
         if function is None:
             return None
         defaults = function.__defaults__, function.__kwdefaults__
-        digest.update(f"{_bare_source(function.__code__)}{defaults}".encode())
+        digest.update(f"{_source_hash(function.__code__)}{defaults}".encode())
     return digest.hexdigest()[:16]
 
 
@@ -57,12 +57,23 @@ def _torchvision_function(value: object) -> FunctionType | None:
 
 
 @functools.cache
-def _bare_source(code: CodeType) -> str:
-    """The source without docstring, comments or layout. Bytecode would differ between Pythons."""
+def _source_hash(code: CodeType) -> str:
+    """Ignores the docstring, comments and layout."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
     except (OSError, SyntaxError):
         return "unreadable"
     if isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition) is not None:
         del definition.body[0]
-    return ast.unparse(definition)
+    return hashlib.sha256(repr(_as_lists(definition)).encode()).hexdigest()
+
+
+def _as_lists(node: object) -> object:
+    """A syntax tree in a form that all Pythons share, as bytecode, dump and unparse are not."""
+    if isinstance(node, list):
+        return [_as_lists(child) for child in node]
+    if not isinstance(node, ast.AST):
+        return node
+    # A newer Python's added fields are empty in code that an older one can run.
+    fields = [field for field in ast.iter_fields(node) if field[1] not in (None, [])]
+    return [type(node).__name__, *([name, _as_lists(value)] for name, value in fields)]
