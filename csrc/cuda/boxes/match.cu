@@ -1,5 +1,9 @@
-// Matching, with a thread for each box. For low-quality matches, a first pass finds each ground
-// truth's highest IoU, and the second compares the same IoUs with those.
+// Matching. A thread takes one box, and tests it against every ground truth. A block reads the
+// truths into shared memory, 256 at a time. So the matrix of IoUs is never stored.
+//
+// Low-quality matches need each truth's peak, its highest IoU with any box. A first launch finds
+// the peaks: across a warp by shuffles, then across warps and blocks by atomics. The second
+// computes the same IoUs again, and promotes the boxes that reach a peak.
 #include "cuda/support/launch.cuh"
 #include "geometry/selection.h"
 
@@ -21,9 +25,10 @@ struct Match {
   PeakBits<T>* peaks;  // [batch, truth_count]; null without low-quality matches
 
   TORCHROI_DEVICE void operator()(int64_t block, Shared& shared) const {
-    const int64_t blocks = ceil_div(problem.box_count, kThreads), batch = block / blocks;
-    const int64_t number = block % blocks * kThreads + thread_index(),
-                  index = batch * problem.box_count + number;
+    const int64_t blocks = ceil_div(problem.box_count, kThreads);
+    const int64_t batch = block / blocks;
+    const int64_t number = block % blocks * kThreads + thread_index();
+    const int64_t index = batch * problem.box_count + number;
     const bool active = number < problem.box_count;
     const Box<T> box = active ? read_box<T>(problem.boxes, index) : Box<T>{};
     T best_iou = 0;
@@ -38,13 +43,16 @@ struct Match {
       }
       __syncthreads();
       for (int i = 0; i < count; ++i) {
-        const T iou = iou_or_zero(shared.truths[i], box);
+        const T iou = as_matched(problem, iou_or_zero(shared.truths[i], box));
         if constexpr (FindPeaks) {
           if (!__any_sync(kAllLanes, iou > 0)) continue;
           const T peak = warp_max(iou);
           if (lane_index() == 0) atomicMax(&shared.peaks[i], reinterpret_bits<PeakBits<T>>(peak));
         } else {
-          if (iou > best_iou) best_iou = iou, best_truth = first + i;
+          if (iou > best_iou) {
+            best_iou = iou;
+            best_truth = first + i;
+          }
           promoted |= iou > 0 && reinterpret_bits<PeakBits<T>>(iou) == shared.peaks[i];
         }
       }

@@ -1,4 +1,4 @@
-// Boxes in shared memory, for every thread to hold its own box against.
+// Boxes in shared memory, for every thread to test its own box against.
 #pragma once
 
 #include "cuda/support/launch.cuh"
@@ -28,8 +28,9 @@ class BoxList {
 #pragma unroll(sizeof(T) == 4 ? kWarp : 4)
     for (int i = 0; i < kWarp; ++i) {
       const Corners other = corners_[first + i];
-      if ((other.x1 < box.x2) & (box.x1 < other.x2) & (other.y1 < box.y2) & (box.y1 < other.y2))
+      if ((other.x1 < box.x2) & (box.x1 < other.x2) & (other.y1 < box.y2) & (box.y1 < other.y2)) {
         marks |= 1u << i;
+      }
     }
     return end - first >= kWarp ? marks : marks & ((1u << maximum(end - first, 0)) - 1);
   }

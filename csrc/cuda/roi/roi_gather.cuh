@@ -1,325 +1,167 @@
-// Backward pooling by gathering. A block owns a tile of pixels in a slab of channels, finds the
-// RoIs that reach it, adds them up in index order and writes each pixel once: no zero fill, no
-// float atomics, and the same bits on every run. Each warp has one row of the tile.
+// Backward pooling, for RoIAlign and RoIPool, with all levels in one launch.
+//
+// The usual method scatters each bin's gradient to its pixels with float atomics. This one gathers:
+// a block owns a tile of the gradient for the map, adds up what every RoI gives it in index order,
+// and writes each pixel once. So there is no zero fill, and every run gives the same bits.
+//
+// A tile is 8 rows of 32 pixels in 32 channels (in float32), and each warp owns one row:
+//
+//              32 pixels
+//     warp 0   . . . . . . . .
+//     warp 1   . . +-------+ .    A RoI's bins are taken a window at a time: up to 16 by 16,
+//     warp 2   . . |  RoI  | .    so usually all of them.
+//     ...      . . +-------+ .
+//
+// A block's work is:
+//
+//     for each 1,024 RoIs:
+//       list those that reach the tile                                    roi_gather_search.cuh
+//       in turns, until their windows run out:
+//         each warp prepares one window: which bins cover which pixels    roi_gather_window.cuh
+//         a barrier
+//         each warp adds all those windows, in order, to its own row
+//     each warp writes its row                                            roi_gather_tile.cuh
+//
+// So a window's geometry is worked out once for the block, and no two warps add to the same sum.
+//
+// Small maps have too few tiles to fill the device. Then each tile is split among several blocks,
+// which take different windows and write their own copy of it. A last kernel adds up the copies.
 #pragma once
 
-#include "cuda/roi/roi_taps.cuh"
+#include "cuda/roi/roi_gather_search.cuh"
+#include "cuda/roi/roi_gather_window.cuh"
 
 namespace torchroi {
 namespace {
 
-// A tile is kWarp pixels wide. Its other sizes are what shared memory allows.
-template <class T>
-constexpr int kGatherRows = 32 / sizeof(T);
-template <class T>
-constexpr int kSlab = 128 / sizeof(T);
+const Route kSplitTiles("cuda_gather_split_tiles");
 
-struct GatherTile {
-  int level, image, channels, share;
-  int64_t first_channel;
-  Span rows, columns;
-};
-
-// A square of one RoI's bins. Half of a warp takes its rows, and half its columns.
-struct BinWindow {
-  static constexpr int kSide = kWarp / 2;
-  int roi, first_row, first_column;
-};
-
-// A pooled tensor from a window's first bin and a slab's first channel on. This is kept in shared
-// memory, or the compiler would hold each lane's offsets for each storage type in registers.
-struct WindowSlab {
-  void* data;
-  DType dtype;
-  int64_t channel_stride, row_stride, column_stride;
-
-  static TORCHROI_DEVICE WindowSlab of(const RoiProblem& problem, const Pooled& pooled,
-                                       const GatherTile& tile, const BinWindow& window) {
-    const int64_t row_stride = problem.bin_columns * pooled.bin_stride;
-    const int64_t offset = window.roi * pooled.roi_stride +
-                           tile.first_channel * pooled.channel_stride +
-                           window.first_row * row_stride + window.first_column * pooled.bin_stride;
-    return {advance(pooled.data, pooled.dtype, offset), pooled.dtype, pooled.channel_stride,
-            row_stride, pooled.bin_stride};
-  }
-};
-
-// A warp reads gradients this many bins of a row at a time, each lane a few channels of one.
-constexpr int kStagedBins = 8;
-template <class T>
-constexpr int kStagedChannels = kSlab<T> * kStagedBins / kWarp;
-
-// One row of a tile, by pixel and channel. The padding lets lanes run along either.
-template <class T>
-using RowSums = T[kWarp][kSlab<T> + 1];
-
-// Channels from `count` on read as zero.
-template <int Count, class S>
-TORCHROI_DEVICE void load_channels(const S* source, int64_t stride, int count, S (&values)[Count]) {
-  if (count >= Count) {
-#pragma unroll
-    for (int c = 0; c < Count; ++c, source += stride) values[c] = *source;
-  } else {
-#pragma unroll
-    for (int c = 0; c < Count; ++c, source += stride) values[c] = c < count ? *source : S{};
-  }
+// How many blocks share each tile: enough to fill the device, if each still gets a turn's work.
+inline int choose_splits(int64_t tiles, int64_t turns_in_image) {
+  // Tuned: blocks for one tile. The last kernel adds up their copies one after another.
+  constexpr int64_t kMostSplits = 256;
+  const int64_t wanted = minimum(kEnoughBlocks / tiles, turns_in_image);
+  return kSplitTiles.taken_if(wanted > 1) ? int(clamp<int64_t>(wanted, 2, kMostSplits)) : 1;
 }
 
-struct alignas(16) Reach {
-  Span rows, columns;
-};
-
-template <class T, class Problem, class Axis>
-struct FindFootprints {
-  static constexpr int kThreads = 2 * kWarp;
-  using Shared = NoSharedMemory;
-  Problem problem;
-  int* maps;  // image * kMaxLevels + level
-  Reach* reaches;
-  Axis* axes;  // [roi_count, 2], y first
-  // The images of each warp's RoIs. RoIs usually come image by image, so most scans can be skipped.
-  Span* images;
-
-  TORCHROI_DEVICE void operator()(int64_t block, Shared&) const {
-    const int64_t roi = block * kThreads + thread_index();
-    const auto placed = place_roi<T>(problem, minimum(roi, problem.roi_count - 1));
-    const Footprint footprint = placed.footprint();
-    assert_names_image(footprint.image);
-    const int image = int(footprint.image);
-    const Span span{-warp_max(-image), warp_max(image) + 1};
-    if (roi >= problem.roi_count) return;
-    maps[roi] = image * kMaxLevels + footprint.level;
-    reaches[roi] = {footprint.rows, footprint.columns};
-    axes[2 * roi] = placed.y, axes[2 * roi + 1] = placed.x;
-    if (lane_index() == 0) images[roi / kWarp] = span;
-  }
-};
-
-template <class T>
-struct AddShares {
-  static constexpr int kThreads = 256;
-  using Shared = NoSharedMemory;
-  const T* shares;
-  int share_count;
-  int64_t size;
-  void* gradient;
-  DType dtype;
-
-  TORCHROI_DEVICE void operator()(int64_t block, Shared&) const {
-    const int64_t index = block * kThreads + thread_index();
-    if (index >= size) return;
-    T sum = 0;
-#pragma unroll 8
-    for (int share = 0; share < share_count; ++share) sum += shares[share * size + index];
-    visit_storage<T>(gradient, dtype, [&](auto* data) { store(data + index, sum); });
-  }
-};
-
-// An `Adder` is one thread's part of a tile's sums. It has Problem, Axis, kResidentBlocks, a Shared
-// with RowSums `sums[kGatherRows<T>]`, and:
-//   Adder(shared)
-//   weigh(problem, tile, window, axis, shared)    one warp prepares a window for all
-//   add(tile, warp, shared)                       each warp adds the window that `warp` prepared
-//   finish(shared)                                leaves the result in `sums`
+// An `Adder` says what is computed, and holds one thread's part of the sums. It has:
+//   Problem, Axis, kResidentBlocks
+//   Shared                                         with RowSums<T> sums[kTileRows<T>]
+//   Adder(shared)                                  starts the sums at zero
+//   prepare(problem, tile, window, axis, shared)   `axis` is y for a lane with a bin row, else x
+//   add(tile, preparer, shared)                    adds the window that warp `preparer` prepared
+//   finish(shared)                                 leaves the result in `sums`
 template <class T, class Adder>
 struct GatherTiles {
   using Problem = typename Adder::Problem;
-  using Find = FindFootprints<T, Problem, typename Adder::Axis>;
-  static constexpr int kWarps = kGatherRows<T>, kThreads = kWarps * kWarp;
+  using Axis = typename Adder::Axis;
+  static constexpr int kWarps = kTileRows<T>;
+  static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kResidentBlocks = Adder::kResidentBlocks;
-  static constexpr int kScansInWarp = kWarp / kWarps, kScanned = kScansInWarp * kThreads;
   struct Shared {
-    // The tile and the batch are here to leave registers for the sums.
+    // The tile and the turn are here to leave registers for the sums.
     GatherTile tile;
-    int64_t batch;
-    int counts[kWarps], found_count;
-    bool prepared[kWarps], more;
-    uint16_t found[kScanned];
+    int64_t turn;
+    bool prepared[kWarps];  // whether each warp had a window in this turn
+    bool more_turns;
+    FoundRois<kWarps> found;
     typename Adder::Shared adder;
   };
-  Find find;
-  int64_t slabs;
-  int windows_across, windows;
-  // Tiles too few to fill the device are each shared among blocks, whose sums are added in order.
-  int share_count;
-  T* shares[kMaxLevels];
-
-  static TORCHROI_INLINE int64_t tiles_on(const FeatureMap& map) {
-    return ceil_div(map.height, kGatherRows<T>) * ceil_div(map.width, kWarp);
-  }
-  static TORCHROI_INLINE int64_t size_of(const Problem& problem, const FeatureMap& map) {
-    return problem.images * problem.channels * map.height * map.width;
-  }
+  Problem problem;
+  RoiNotes<Axis> notes;
+  int64_t channel_ranges;
+  int windows_across;
+  int windows_in_roi;
+  int splits;
+  T* copies[kMaxLevels];  // [splits, the level's elements], if there are several
 
   static void run(const Problem& problem, Runtime& runtime) {
-    constexpr int64_t kMostShares = 256;
-    const int64_t count = problem.roi_count;
     GatherTiles kernel{};
-    kernel.find = {problem, runtime.allocate<int>(count), runtime.allocate<Reach>(count),
-                   runtime.allocate<typename Adder::Axis>(2 * count),
-                   runtime.allocate<Span>(ceil_div(count, kWarp))};
-    launch(runtime, kernel.find, ceil_div(count, Find::kThreads));
-    kernel.slabs = ceil_div(problem.channels, kSlab<T>);
-    kernel.windows_across = int(ceil_div(problem.bin_columns, BinWindow::kSide));
-    kernel.windows = kernel.windows_across * int(ceil_div(problem.bin_rows, BinWindow::kSide));
-    int64_t blocks = 0;
-    for (int level = 0; level < problem.level_count; ++level)
-      blocks += tiles_on(problem.levels[level]) * problem.images * kernel.slabs;
-    const int64_t batches = count * kernel.windows / (problem.images * kWarps);
-    const int shares =
-        int(clamp<int64_t>(minimum(kEnoughBlocks / blocks, batches), 1, kMostShares));
-    kernel.share_count = shares;
-    for (int level = 0; shares > 1 && level < problem.level_count; ++level)
-      kernel.shares[level] = runtime.allocate<T>(shares * size_of(problem, problem.levels[level]));
-    launch(runtime, kernel, blocks * shares);
-    for (int level = 0; shares > 1 && level < problem.level_count; ++level) {
-      const FeatureMap& map = problem.levels[level];
-      const AddShares<T> add{kernel.shares[level], shares, size_of(problem, map), map.data,
-                             map.dtype};
-      launch(runtime, add, ceil_div(add.size, add.kThreads));
-    }
-  }
+    kernel.problem = problem;
+    kernel.notes = RoiNotes<Axis>::allocate(problem.roi_count, runtime);
+    const NoteRois<T, Problem, Axis> note{problem, kernel.notes};
+    launch(runtime, note, ceil_div(problem.roi_count, note.kThreads));
 
-  // The last levels go first: they are usually the coarse ones, whose tiles have the most RoIs.
-  TORCHROI_DEVICE GatherTile locate(int64_t block) const {
-    const Problem& problem = find.problem;
-    const auto take = [&](int64_t count) {
-      const int64_t index = block % count;
-      block /= count;
-      return index;
-    };
-    GatherTile tile;
-    tile.first_channel = take(slabs) * kSlab<T>;
-    tile.channels = int(minimum<int64_t>(kSlab<T>, problem.channels - tile.first_channel));
-    tile.share = int(take(share_count)), tile.image = int(take(problem.images));
-    for (tile.level = problem.level_count - 1; block >= tiles_on(problem.levels[tile.level]);
-         --tile.level) {
-      block -= tiles_on(problem.levels[tile.level]);
+    kernel.channel_ranges = ceil_div(problem.channels, kTileChannels<T>);
+    kernel.windows_across = int(ceil_div(problem.bin_columns, Window::kSide));
+    kernel.windows_in_roi = kernel.windows_across * int(ceil_div(problem.bin_rows, Window::kSide));
+    int64_t tiles = 0;
+    for (int level = 0; level < problem.level_count; ++level) {
+      tiles += tiles_in_plane<T>(problem.levels[level]) * problem.images * kernel.channel_ranges;
     }
-    const FeatureMap& map = problem.levels[tile.level];
-    const int left = int(take(ceil_div(map.width, kWarp))) * kWarp,
-              top = int(block) * kGatherRows<T>;
-    tile.rows = {top, minimum(top + kGatherRows<T>, map.height)};
-    tile.columns = {left, minimum(left + kWarp, map.width)};
-    return tile;
+    const int64_t windows = problem.roi_count * kernel.windows_in_roi;
+    kernel.splits = choose_splits(tiles, windows / (problem.images * kWarps));
+    if (kernel.splits == 1) return launch(runtime, kernel, tiles);
+
+    for (int level = 0; level < problem.level_count; ++level) {
+      const int64_t size = elements_in(problem, problem.levels[level]);
+      kernel.copies[level] = runtime.allocate<T>(kernel.splits * size);
+    }
+    launch(runtime, kernel, tiles * kernel.splits);
+    for (int level = 0; level < problem.level_count; ++level) {
+      const FeatureMap& map = problem.levels[level];
+      const int64_t size = elements_in(problem, map);
+      const AddSplits<T> add{kernel.copies[level], kernel.splits, size, map.data, map.dtype};
+      launch(runtime, add, ceil_div(size, add.kThreads));
+    }
   }
 
   TORCHROI_DEVICE void operator()(int64_t block, Shared& shared) const {
-    const Problem& problem = find.problem;
-    const GatherTile& tile = shared.tile;
-    if (thread_index() == 0) shared.tile = locate(block);
+    if (thread_index() == 0) shared.tile = locate_tile<T>(problem, channel_ranges, splits, block);
     Adder adder(shared.adder);
     __syncthreads();
-    for (int first = 0; first < problem.roi_count; first += kScanned) {
-      if (!find_rois(first, shared)) continue;
-      // Each warp prepares one window, and then every warp adds them all to its row.
-      for (;;) {
-        prepare(first, shared);
+    for (int first_roi = 0; first_roi < problem.roi_count; first_roi += kSearchedRois) {
+      // A search that finds anything has barriers, which publish this.
+      if (thread_index() == 0) shared.turn = 0;
+      if (!shared.found.search(notes, first_roi, problem.roi_count, shared.tile)) continue;
+      while (true) {
+        prepare_window(first_roi, shared);
         __syncthreads();
-        if (thread_index() == 0) ++shared.batch;
+        if (thread_index() == 0) ++shared.turn;
 #pragma unroll 1
-        for (int warp = 0; warp < kWarps && shared.prepared[warp]; ++warp)
-          adder.add(tile, warp, shared.adder);
-        const bool more = shared.more;
+        for (int preparer = 0; preparer < kWarps && shared.prepared[preparer]; ++preparer) {
+          adder.add(shared.tile, preparer, shared.adder);
+        }
+        const bool more_turns = shared.more_turns;
         __syncthreads();
-        if (!more) break;
+        if (!more_turns) break;
       }
     }
     adder.finish(shared.adder);
     __syncwarp();
+    write_own_row(shared);
+  }
+
+  // The windows of the RoIs found are dealt out like cards: among the splits, then the warps, then
+  // the turns.
+  TORCHROI_DEVICE void prepare_window(int first_roi, Shared& shared) const {
+    const int64_t windows = int64_t(shared.found.count) * windows_in_roi;
+    const int within_turn = warp_index() * splits + shared.tile.split;
+    int64_t number = shared.turn * kWarps * splits + within_turn;
+    if (lane_index() == 0) shared.prepared[warp_index()] = number < windows;
+    if (thread_index() == 0) shared.more_turns = number + kWarps * splits < windows;
+    if (number >= windows) return;
+    Window window{};
+    if (windows_in_roi > 1) {
+      const int within_roi = int(take_coordinate(number, windows_in_roi));
+      window.first_row = within_roi / windows_across * Window::kSide;
+      window.first_column = within_roi % windows_across * Window::kSide;
+    }
+    window.roi = first_roi + shared.found.offsets[number];
+    const Axis& axis = notes.axes[2 * int64_t(window.roi) + !Window::lane_has_row()];
+    Adder::prepare(problem, shared.tile, window, axis, shared.adder);
+  }
+
+  TORCHROI_DEVICE void write_own_row(const Shared& shared) const {
+    const GatherTile& tile = shared.tile;
     const FeatureMap& map = problem.levels[tile.level];
     if (tile.rows.begin + warp_index() >= tile.rows.end) return;
     const RowSums<T>& sums = shared.adder.sums[warp_index()];
-    if (share_count > 1)
-      return write_row(tile, map, sums, shares[tile.level] + tile.share * size_of(problem, map));
-    visit_storage<T>(map.data, map.dtype, [&](auto* data) { write_row(tile, map, sums, data); });
-  }
-
-  // Lists, in order, those of the next kScanned RoIs that reach the tile. Says if there are any.
-  TORCHROI_DEVICE bool find_rois(int first, Shared& shared) const {
-    const GatherTile& tile = shared.tile;
-    const int left = int(minimum<int64_t>(kScanned, find.problem.roi_count - first));
-    // Every warp reaches the same answer here.
-    const unsigned scans = __ballot_sync(
-        kAllLanes, lane_index() * kWarp < left &&
-                       find.images[first / kWarp + lane_index()].contains(tile.image));
-    if (scans == 0) return false;
-    unsigned ballots[kScansInWarp];
-    bool reaches[kScansInWarp];
-    int own = 0;
-#pragma unroll
-    for (int i = 0; i < kScansInWarp; ++i) {
-      const int scan = warp_index() * kScansInWarp + i, roi = scan * kWarp + lane_index();
-      const bool wanted = (scans >> scan & 1) && roi < left;
-      const int map = wanted ? find.maps[first + roi] : -1;
-      const Reach reach = wanted ? find.reaches[first + roi] : Reach{};
-      reaches[i] = (map == tile.image * kMaxLevels + tile.level) & reach.rows.overlaps(tile.rows) &
-                   reach.columns.overlaps(tile.columns);
+    if (splits > 1) {
+      T* own_copy = copies[tile.level] + tile.split * elements_in(problem, map);
+      return write_row<T>(tile, map, sums, own_copy);
     }
-#pragma unroll
-    for (int i = 0; i < kScansInWarp; ++i)
-      own += __popc(ballots[i] = __ballot_sync(kAllLanes, reaches[i]));
-    if (lane_index() == 0) shared.counts[warp_index()] = own;
-    __syncthreads();
-    int found = 0, place = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp == warp_index()) place = found;
-      found += shared.counts[warp];
-    }
-#pragma unroll
-    for (int i = 0; i < kScansInWarp; ++i) {
-      if (reaches[i]) {
-        shared.found[place + votes_before_lane(ballots[i])] =
-            uint16_t((warp_index() * kScansInWarp + i) * kWarp + lane_index());
-      }
-      place += __popc(ballots[i]);
-    }
-    if (thread_index() == 0) shared.found_count = found, shared.batch = 0;
-    __syncthreads();
-    return found > 0;
-  }
-
-  // Jobs are the windows of the RoIs found, dealt out among the shares and then among the warps.
-  TORCHROI_DEVICE void prepare(int first, Shared& shared) const {
-    const int64_t jobs = int64_t(shared.found_count) * windows;
-    int64_t job = (shared.batch * kWarps + warp_index()) * share_count + shared.tile.share;
-    if (lane_index() == 0) shared.prepared[warp_index()] = job < jobs;
-    if (thread_index() == 0) shared.more = job + kWarps * share_count < jobs;
-    if (job >= jobs) return;
-    BinWindow window{};
-    if (windows > 1) {
-      const int index = int(job % windows);
-      window.first_row = index / windows_across * BinWindow::kSide;
-      window.first_column = index % windows_across * BinWindow::kSide;
-      job /= windows;
-    }
-    window.roi = first + shared.found[job];
-    const bool is_x = lane_index() >= BinWindow::kSide;
-    Adder::weigh(find.problem, shared.tile, window, find.axes[2 * int64_t(window.roi) + is_x],
-                 shared.adder);
-  }
-
-  // Lanes run along whatever is contiguous.
-  template <class S>
-  static TORCHROI_DEVICE void write_row(const GatherTile& tile, const FeatureMap& map,
-                                        const RowSums<T>& sums, S* data) {
-    constexpr int kFewestChannels = 8;
-    data += tile.image * map.image_stride + tile.first_channel * map.channel_stride +
-            (tile.rows.begin + warp_index()) * map.row_stride +
-            tile.columns.begin * map.column_stride;
-    const bool by_channel = map.channel_stride == 1 && tile.channels >= kFewestChannels;
-    if (lane_index() >= (by_channel ? tile.channels : tile.columns.size())) return;
-    const int count = by_channel ? tile.columns.size() : tile.channels;
-    const int64_t stride = by_channel ? map.column_stride : map.channel_stride;
-    data += lane_index() * (by_channel ? 1 : map.column_stride);
-    if (by_channel) {
-#pragma unroll 8
-      for (int i = 0; i < count; ++i, data += stride) store(data, sums[i][lane_index()]);
-    } else {
-#pragma unroll 8
-      for (int i = 0; i < count; ++i, data += stride) store(data, sums[lane_index()][i]);
-    }
+    visit_floats<T>(map.data, map.dtype, [&](auto* data) { write_row<T>(tile, map, sums, data); });
   }
 };
 

@@ -1,4 +1,5 @@
-// RoIPool forward.
+// RoIPool forward: cells and bins are maxima. A block takes a tile of one RoI's bins, and a thread
+// a pack of channels of one cell and then of one bin; roi_tiles.cuh says how and why.
 #include "cuda/roi/roi_tiles.cuh"
 
 namespace torchroi {
@@ -9,14 +10,15 @@ struct MaxRule {
   using Problem = RoiPoolProblem;
   using Axis = BinnedAxis;
   static constexpr int kWidth = Width;
+  static constexpr bool kPoolsMasks = false;
   struct Cell {
     Pack<T, Width> values;
   };
 
-  static TORCHROI_DEVICE Cell start(int) { return {repeated<Width>(T(-INFINITY))}; }
+  static TORCHROI_DEVICE Cell start_cell(int) { return {repeated<Width>(T(-INFINITY))}; }
 
   template <class S>
-  static TORCHROI_DEVICE void add(Cell& cell, T, const Pack<S, Width>& values, int) {
+  static TORCHROI_DEVICE void add_pixel(Cell& cell, T, const Pack<S, Width>& values, int) {
 #pragma unroll
     for (int c = 0; c < Width; ++c) {
       const T value = decode<T>(values[c]);
@@ -28,15 +30,16 @@ struct MaxRule {
     return {repeated<Width>(!finite ? T(NAN) : empty ? T(0) : T(-INFINITY))};
   }
 
-  static TORCHROI_DEVICE void merge(Cell& cell, T weight, const Cell& other) {
-    add(cell, weight, other.values, 0);
+  static TORCHROI_DEVICE void add_cell(Cell& bin, T weight, const Cell& cell) {
+    add_pixel(bin, weight, cell.values, 0);
   }
 
-  static TORCHROI_DEVICE void write_more(const Problem&, const Cell&, int64_t, int64_t) {}
+  static TORCHROI_DEVICE void write_argmax(const Problem&, const Cell&, int64_t, int64_t) {}
 
   static TORCHROI_INLINE T* dots(const Problem&) { return nullptr; }
 };
 
+// Also finds each maximum's pixel, for the gradient.
 template <class T, int Width>
 struct ArgmaxRule : MaxRule<T, Width> {
   using Values = MaxRule<T, Width>;
@@ -45,16 +48,19 @@ struct ArgmaxRule : MaxRule<T, Width> {
     Pack<unsigned, Width> pixels;  // unsigned, so that -1 for none loses every tie
   };
 
-  static TORCHROI_DEVICE Cell start(int pixel) {
-    return {Values::start(pixel).values, repeated<Width>(unsigned(pixel))};
+  static TORCHROI_DEVICE Cell start_cell(int pixel) {
+    return {Values::start_cell(pixel).values, repeated<Width>(unsigned(pixel))};
   }
 
   template <class S>
-  static TORCHROI_DEVICE void add(Cell& cell, T, const Pack<S, Width>& values, int pixel) {
+  static TORCHROI_DEVICE void add_pixel(Cell& cell, T, const Pack<S, Width>& values, int pixel) {
 #pragma unroll
     for (int c = 0; c < Width; ++c) {
       const T value = decode<T>(values[c]);
-      if (beats(value, cell.values[c])) cell.values[c] = value, cell.pixels[c] = pixel;
+      if (beats(value, cell.values[c])) {
+        cell.values[c] = value;
+        cell.pixels[c] = pixel;
+      }
     }
   }
 
@@ -62,20 +68,21 @@ struct ArgmaxRule : MaxRule<T, Width> {
     return {Values::start_bin(finite, empty).values, repeated<Width>(~0u)};
   }
 
-  // Columns are not in the order of pixels, so ties compare those.
-  static TORCHROI_DEVICE void merge(Cell& cell, T, const Cell& other) {
+  // Cells come column by column, which is not the order of their pixels.
+  static TORCHROI_DEVICE void add_cell(Cell& bin, T, const Cell& cell) {
 #pragma unroll
     for (int c = 0; c < Width; ++c) {
-      const bool wins = other.pixels[c] < cell.pixels[c] ? !beats(cell.values[c], other.values[c])
-                                                         : beats(other.values[c], cell.values[c]);
-      if (wins) cell.values[c] = other.values[c], cell.pixels[c] = other.pixels[c];
+      if (beats_at(cell.values[c], cell.pixels[c], bin.values[c], bin.pixels[c])) {
+        bin.values[c] = cell.values[c];
+        bin.pixels[c] = cell.pixels[c];
+      }
     }
   }
 
-  static TORCHROI_DEVICE void write_more(const RoiPoolProblem& problem, const Cell& cell,
-                                         int64_t offset, int64_t stride) {
+  static TORCHROI_DEVICE void write_argmax(const RoiPoolProblem& problem, const Cell& bin,
+                                           int64_t offset, int64_t stride) {
 #pragma unroll
-    for (int c = 0; c < Width; ++c) problem.argmax[offset + c * stride] = int32_t(cell.pixels[c]);
+    for (int c = 0; c < Width; ++c) problem.argmax[offset + c * stride] = int32_t(bin.pixels[c]);
   }
 };
 

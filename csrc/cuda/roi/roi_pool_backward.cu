@@ -1,5 +1,9 @@
-// RoIPool's gradient. A warp reads the bin rows over its row of pixels, and then each thread takes
-// a channel and scatters its gradients, in order, to sums in shared memory.
+// RoIPool's gradient. A block owns a tile of pixels and a warp one row of it; roi_gather.cuh says
+// how and why.
+//
+// Each channel of a bin sends its gradient to a different pixel, so a thread owns one channel of
+// the row, and the sums are in shared memory. The warp stages eight bins that cover its row, and
+// each thread then adds its channel of them, in order, to the pixels that their argmax names.
 #include "cuda/roi/roi_gather.cuh"
 
 namespace torchroi {
@@ -7,18 +11,20 @@ namespace {
 
 template <class T>
 class ArgmaxAdder {
-  static constexpr int kSide = BinWindow::kSide, kChannels = kStagedChannels<T>;
+  static constexpr int kChannels = kLaneChannels<T>;
+  // In place of a column of the tile: the argmax is not in the warp's row.
+  static constexpr int kElsewhere = kWarp;
 
-  struct Window {
-    unsigned bin_rows[kGatherRows<T>];  // those over each row of the tile
-    unsigned bin_columns;               // those over any of its columns
-    WindowSlab grads, argmax;
+  struct Prepared {
+    unsigned bin_rows[kTileRows<T>];  // a bit for each that covers this row of the tile
+    unsigned bin_columns;             // a bit for each that covers any of its columns
+    WindowView grads, argmax;
     int map_width;
   };
-  // A bin's gradients, and the tile's column that each goes to; kWarp for none.
-  struct Staged {
-    Pack<T, kPack<T>> grads[kSlab<T> / kPack<T>];
-    Pack<uint8_t, kChannels> columns[kSlab<T> / kChannels];
+  // One bin's gradient in each channel, and the tile's column that it goes to.
+  struct Slot {
+    Pack<T, kPack<T>> grads[kTileChannels<T> / kPack<T>];
+    Pack<uint8_t, kChannels> columns[kTileChannels<T> / kChannels];
   };
 
  public:
@@ -26,49 +32,50 @@ class ArgmaxAdder {
   using Axis = BinnedAxis;
   static constexpr int kResidentBlocks = sizeof(T) == 4 ? 4 : 1;
   struct Shared {
-    Window windows[kGatherRows<T>];
-    Staged staged[kGatherRows<T>][kStagedBins];
-    RowSums<T> sums[kGatherRows<T>];
+    Prepared windows[kTileRows<T>];    // from each warp, for all
+    Slot slots[kTileRows<T>][kSlots];  // each warp's own
+    RowSums<T> sums[kTileRows<T>];
   };
 
   TORCHROI_DEVICE explicit ArgmaxAdder(Shared& shared) {
 #pragma unroll
-    for (int c = 0; c < kSlab<T>; ++c) shared.sums[warp_index()][lane_index()][c] = 0;
+    for (int c = 0; c < kTileChannels<T>; ++c) shared.sums[warp_index()][lane_index()][c] = 0;
   }
 
-  static TORCHROI_DEVICE void weigh(const Problem& problem, const GatherTile& tile,
-                                    const BinWindow& window, const Axis& axis, Shared& shared) {
-    const bool is_row = lane_index() < kSide;
-    const int bin = (is_row ? window.first_row : window.first_column) + lane_index() % kSide;
+  static TORCHROI_DEVICE void prepare(const Problem& problem, const GatherTile& tile,
+                                      const Window& window, const Axis& axis, Shared& shared) {
+    const int bin = window.lanes_bin();
     const Span pixels = bin < axis.bins ? axis.bin(bin) : Span{0, 0};
-    Window& prepared = shared.windows[warp_index()];
-    for (int row = 0; row < kGatherRows<T>; ++row) {
-      const unsigned over =
-          __ballot_sync(kAllLanes, is_row && pixels.contains(tile.rows.begin + row));
-      if (lane_index() == 0) prepared.bin_rows[row] = over;
+    Prepared& prepared = shared.windows[warp_index()];
+    for (int row = 0; row < kTileRows<T>; ++row) {
+      const bool covers_row = Window::lane_has_row() && pixels.contains(tile.rows.begin + row);
+      const unsigned bin_rows = __ballot_sync(kAllLanes, covers_row);
+      if (lane_index() == 0) prepared.bin_rows[row] = bin_rows;
     }
-    const unsigned over = __ballot_sync(kAllLanes, pixels.overlaps(tile.columns));
+    const unsigned covering = __ballot_sync(kAllLanes, pixels.overlaps(tile.columns));
     if (lane_index() > 0) return;
-    prepared.bin_columns = over >> kSide;
+    prepared.bin_columns = Window::columns_in(covering);
     const int64_t bins = int64_t(problem.bin_rows) * problem.bin_columns;
     const Pooled argmax{problem.argmax, DType::Int32, problem.channels * bins, bins, 1};
-    prepared.grads = WindowSlab::of(problem, problem.pooled, tile, window);
-    prepared.argmax = WindowSlab::of(problem, argmax, tile, window);
+    prepared.grads = WindowView::of(problem, problem.pooled, tile, window);
+    prepared.argmax = WindowView::of(problem, argmax, tile, window);
     prepared.map_width = problem.levels[0].width;
   }
 
-  TORCHROI_DEVICE void add(const GatherTile& tile, int warp, Shared& shared) {
-    const Window& window = shared.windows[warp];
-    auto& staged = shared.staged[warp_index()];
-    for (unsigned rows = window.bin_rows[warp_index()]; rows; rows &= rows - 1) {
+  TORCHROI_DEVICE void add(const GatherTile& tile, int preparer, Shared& shared) {
+    const Prepared& window = shared.windows[preparer];
+    auto& slots = shared.slots[warp_index()];
+    for (unsigned rows = window.bin_rows[warp_index()]; rows; rows = without_lowest_bit(rows)) {
 #pragma unroll 1
-      for (int first = 0; first < kSide; first += kStagedBins) {
-        const unsigned used = (window.bin_columns >> first) % (1u << kStagedBins);
-        if (used == 0) continue;
-        const int slot = lane_index() % kStagedBins;
-        if (used >> slot & 1) stage(tile, window, __ffs(rows) - 1, first + slot, staged[slot]);
+      for (int first_column = 0; first_column < Window::kSide; first_column += kSlots) {
+        const unsigned needed = slots_in(window.bin_columns, first_column);
+        if (needed == 0) continue;
+        const int slot = lanes_slot();
+        if (needed >> slot & 1) {
+          stage(tile, window, lowest_bit(rows), first_column + slot, slots[slot]);
+        }
         __syncwarp();
-        if (lane_index() < tile.channels) scatter(staged, used, shared.sums[warp_index()]);
+        if (lane_index() < tile.channels) add_slots(slots, needed, shared.sums[warp_index()]);
         __syncwarp();
       }
     }
@@ -77,44 +84,50 @@ class ArgmaxAdder {
   TORCHROI_DEVICE void finish(Shared&) const {}
 
  private:
-  static TORCHROI_DEVICE void stage(const GatherTile& tile, const Window& window, unsigned row,
-                                    unsigned column, Staged& staged) {
-    const unsigned channel = lane_index() / kStagedBins * kChannels;
-    const auto load = [&](const auto* data, const WindowSlab& layout, auto& values) {
-      data +=
-          channel * layout.channel_stride + row * layout.row_stride + column * layout.column_stride;
-      load_channels(data, layout.channel_stride, tile.channels - int(channel), values);
+  // Fills the lane's channels of `slot` from the window's bin at `row` and `column`.
+  static TORCHROI_DEVICE void stage(const GatherTile& tile, const Prepared& window, unsigned row,
+                                    unsigned column, Slot& slot) {
+    const unsigned channel = lanes_first_channel<T>();
+    const auto load = [&](const auto* data, const WindowView& view, auto& values) {
+      data += channel * view.channel_stride + row * view.row_stride + column * view.column_stride;
+      load_channels(data, view.channel_stride, tile.channels - int(channel), values);
     };
     int32_t pixels[kChannels];
     load(static_cast<const int32_t*>(in_global_memory(window.argmax.data)), window.argmax, pixels);
-    visit_storage<T>(in_global_memory(window.grads.data), window.grads.dtype, [&](auto* data) {
+    visit_floats<T>(in_global_memory(window.grads.data), window.grads.dtype, [&](auto* data) {
       std::decay_t<decltype(*data)> grads[kChannels];
       load(data, window.grads, grads);
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c)
-        staged.grads[channel / kPack<T> + c / kPack<T>][c % kPack<T>] = decode<T>(grads[c]);
+      for (int c = 0; c < kChannels; ++c) {
+        slot.grads[channel / kPack<T> + c / kPack<T>][c % kPack<T>] = decode<T>(grads[c]);
+      }
     });
-    const unsigned first = (tile.rows.begin + warp_index()) * window.map_width + tile.columns.begin;
+    // A pixel before the row wraps round to a large number, and so is elsewhere too. One on a later
+    // row can only land past the map's right edge, in a column that is never written out.
+    const unsigned row_start =
+        (tile.rows.begin + warp_index()) * window.map_width + tile.columns.begin;
     Pack<uint8_t, kChannels> columns;
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      columns[c] = uint8_t(minimum(unsigned(pixels[c]) - first, unsigned(kWarp)));
-    staged.columns[channel / kChannels] = columns;
+    for (int c = 0; c < kChannels; ++c) {
+      columns[c] = uint8_t(minimum(unsigned(pixels[c]) - row_start, unsigned(kElsewhere)));
+    }
+    slot.columns[channel / kChannels] = columns;
   }
 
-  static TORCHROI_DEVICE void scatter(const Staged (&staged)[kStagedBins], unsigned used,
-                                      RowSums<T>& sums) {
+  // Everything is loaded before anything is added, so that the loads overlap.
+  static TORCHROI_DEVICE void add_slots(const Slot (&slots)[kSlots], unsigned needed,
+                                        RowSums<T>& sums) {
     const int c = lane_index();
-    int columns[kStagedBins];
-    T grads[kStagedBins];
+    int columns[kSlots];
+    T grads[kSlots];
 #pragma unroll
-    for (int slot = 0; slot < kStagedBins; ++slot) {
-      columns[slot] = used >> slot & 1 ? staged[slot].columns[c / kChannels][c % kChannels] : kWarp;
-      grads[slot] = staged[slot].grads[c / kPack<T>][c % kPack<T>];
+    for (int i = 0; i < kSlots; ++i) {
+      columns[i] = needed >> i & 1 ? slots[i].columns[c / kChannels][c % kChannels] : kElsewhere;
+      grads[i] = slots[i].grads[c / kPack<T>][c % kPack<T>];
     }
 #pragma unroll
-    for (int slot = 0; slot < kStagedBins; ++slot) {
-      if (columns[slot] < kWarp) sums[columns[slot]][c] += grads[slot];
+    for (int i = 0; i < kSlots; ++i) {
+      if (columns[i] < kElsewhere) sums[columns[i]][c] += grads[i];
     }
   }
 };

@@ -2,6 +2,8 @@
 //   kThreads                     the threads in a block
 //   Shared                       the layout of a block's shared memory
 //   operator()(block, shared)    what each thread runs; `block` counts from 0, in 64 bits
+// docs/cuda-kernels.md has the words that the kernels use, and how to measure again each constant
+// that is marked "Tuned".
 #pragma once
 
 #include "core/kernel.h"
@@ -15,20 +17,21 @@ namespace {
 
 constexpr Target kTarget = Target::Cuda;
 
-// Work is cut finer until it makes about this many blocks, which fill a device.
+// Tuned: blocks that fill a device. Work is cut finer until it makes about this many.
 constexpr int64_t kEnoughBlocks = 1024;
 
 struct NoSharedMemory {};
 
 // A kernel may set kResidentBlocks, how many of its blocks must fit a multiprocessor's registers.
-// Left to choose, the compiler gives large kernels too many registers, or too few and spills.
+// Left to choose, as it is by 0, the compiler gives large kernels too many registers, or too few
+// and spills.
 template <class Kernel, class = void>
 constexpr int kResidentBlocksOf = 0;
 template <class Kernel>
 constexpr int kResidentBlocksOf<Kernel, std::void_t<decltype(Kernel::kResidentBlocks)>> =
     Kernel::kResidentBlocks;
 
-// Limits are tuned for sm_90. On other targets the same code needs more registers.
+// Tuned: blocks on a multiprocessor of sm_90. On other targets the same code needs more registers.
 constexpr int resident_blocks([[maybe_unused]] int tuned, [[maybe_unused]] int elsewhere) {
 #if __CUDA_ARCH__ == 900
   return tuned;
@@ -59,7 +62,7 @@ inline cudaStream_t enter_torchs_stream(const Runtime& runtime) {
 // Runs any number of blocks, on torch's current device and stream.
 template <class Kernel>
 void launch(const Runtime& runtime, const Kernel& kernel, int64_t blocks) {
-  static_assert(sizeof(typename Kernel::Shared) <= 48 << 10);
+  static_assert(sizeof(typename Kernel::Shared) <= 48 << 10, "every card has 48 KB for a block");
   constexpr int64_t kMostBlocks = 1 << 30;
   cudaLaunchConfig_t config{};
   config.blockDim = dim3(Kernel::kThreads);

@@ -1,4 +1,4 @@
-// Reading and writing the arithmetic type T, from and to any storage type S.
+// Reading and writing the arithmetic type T, from and to any storage type S, singly or in packs.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -16,6 +16,8 @@ TORCHROI_DEVICE T decode(S stored) {
     return __half2float(__ushort_as_half(uint16_t(stored)));
   } else if constexpr (std::is_same_v<S, BFloat16>) {
     return __bfloat162float(__ushort_as_bfloat16(uint16_t(stored)));
+  } else if constexpr (std::is_same_v<S, Bool>) {
+    return T(stored != Bool{});
   } else {
     return T(stored);
   }
@@ -45,7 +47,8 @@ TORCHROI_DEVICE S* bytes_after(S* data, int64_t bytes) {
       reinterpret_cast<std::conditional_t<std::is_const_v<S>, const char, char>*>(data) + bytes);
 }
 
-// A thread handles a pack of channels at once, so that it works out their geometry only once.
+// A pack is the neighbouring channels that a thread handles together, so that it works out their
+// geometry only once. It is 16 bytes of the arithmetic type, the most that one instruction loads.
 template <class T>
 constexpr int kPack = 16 / sizeof(T);
 
@@ -66,17 +69,17 @@ TORCHROI_DEVICE Pack<S, Width> repeated(S value) {
 }
 
 // Loads a pack `offset` bytes after each of the first `count` sources. Its channels are `stride`
-// bytes apart, or if it is `Whole` make one aligned Pack.
-template <bool Whole, class S, int Count, int Width>
+// bytes apart, or if it is `Aligned` make one Pack that a single instruction loads.
+template <bool Aligned, class S, int Count, int Width>
 TORCHROI_DEVICE void load_packs(const S* const (&sources)[Count], int count, int64_t offset,
                                 int64_t stride, Pack<S, Width> (&packs)[Count]) {
 #pragma unroll
-  for (int c = 0; c < (Whole ? 1 : Width); ++c, offset += stride) {
+  for (int c = 0; c < (Aligned ? 1 : Width); ++c, offset += stride) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const S* source = bytes_after(sources[i], offset);
-      if (Whole && i < count) packs[i] = *reinterpret_cast<const Pack<S, Width>*>(source);
-      if (!Whole && i < count) packs[i][c] = *source;
+      if (Aligned && i < count) packs[i] = *reinterpret_cast<const Pack<S, Width>*>(source);
+      if (!Aligned && i < count) packs[i][c] = *source;
     }
   }
 }
