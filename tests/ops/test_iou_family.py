@@ -215,13 +215,14 @@ def without_eps(function, kind):
 
 @every_kind
 @tiny_sides
-def test_tiny_boxes_have_the_gradients_of_larger_ones_rescaled(matrix, paired, kind, dtype, side):
-    boxes = boxes_of_about(side, 19, 0, dtype), boxes_of_about(side, 19, 1, dtype)
+@pytest.mark.parametrize("shape", [(19, 4), (19, 1, 4)], ids=["matrix", "pairs"])
+def test_tiny_boxes_have_the_gradients_of_larger_ones_rescaled(matrix, kind, dtype, side, shape):
+    boxes = [boxes_of_about(side, 19, seed, dtype).view(shape) for seed in (0, 1)]
     larger = [tensor.double() / side for tensor in boxes]
-    for ours, theirs in [(matrix, reference.pairwise_iou), (paired, reference.paired_iou)]:
-        _, *actual = with_gradients(without_eps(ours, kind), *boxes)
-        _, *expected = with_gradients(partial(theirs, kind=kind, eps=0.0), *larger, dtype=dtype)
-        assert_rows_near(torch.cat(actual), torch.cat(expected) / side)
+    theirs = partial(reference.pairwise_iou, kind=kind, eps=0.0)
+    _, *actual = with_gradients(without_eps(matrix, kind), *boxes)
+    _, *expected = with_gradients(theirs, *larger, dtype=dtype)
+    assert_rows_near(torch.cat(actual), torch.cat(expected) / side)
 
 
 @every_kind
@@ -244,12 +245,12 @@ def test_tiny_boxes_among_ordinary_and_flat_ones_have_the_right_gradients(matrix
 
 @every_kind
 @tiny_sides
-def test_tiny_boxes_have_the_right_forward_derivative(paired, kind, dtype, side):
+def test_tiny_boxes_have_the_right_forward_derivative(matrix, kind, dtype, side):
     boxes = boxes_of_about(side, 5, 0, dtype), boxes_of_about(side, 5, 1, dtype)
     tangents = inputs.normal(2, 5, 4, dtype=dtype).unbind()
-    _, actual = torch.func.jvp(without_eps(paired, kind), boxes, tangents)
+    _, actual = torch.func.jvp(without_eps(matrix, kind), boxes, tangents)
     _, expected = torch.func.jvp(
-        partial(reference.paired_iou, kind=kind, eps=0.0),
+        partial(reference.pairwise_iou, kind=kind, eps=0.0),
         tuple(tensor.double() / side for tensor in boxes),
         tuple(tensor.double() for tensor in tangents),
     )
