@@ -82,7 +82,7 @@ def mask_targets(masks: Tensor, boxes: Tensor, indices: Tensor, size: int) -> Te
     # torchvision casts any masks to float, so its datasets also hold wider integers.
     if not masks.is_floating_point() and masks.dtype not in (torch.bool, torch.uint8):
         masks = masks.to(boxes.dtype)
-    return torchroi.crop_masks(masks, boxes, indices, size, aligned=False)
+    return torchroi.crop_masks(masks, boxes, indices, (size, size), aligned=False)
 
 
 def paste(masks: Tensor, boxes: Tensor, image_size: tuple[int, int]) -> Tensor:

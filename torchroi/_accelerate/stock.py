@@ -74,6 +74,6 @@ def _as_lists(node: object) -> object:
         return [_as_lists(child) for child in node]
     if not isinstance(node, ast.AST):
         return node
-    # A newer Python's added fields are empty in code that an older one can run.
+    # Newer Pythons add fields, which are empty here.
     fields = [field for field in ast.iter_fields(node) if field[1] not in (None, [])]
     return [type(node).__name__, *([name, _as_lists(value)] for name, value in fields)]
