@@ -57,8 +57,11 @@ def test_opcheck(device, op):
     torch.library.opcheck(getattr(torch.ops.torchroi, op).default, (), given)
 
 
-@pytest.mark.parametrize("op", ["box_iou", "roi_pool", "multiscale_roi_align"])
-@pytest.mark.parametrize("layout", inputs.LAYOUTS)
+@pytest.mark.parametrize(
+    ("op", "layout"),
+    [(op, "nchw") for op in op_calls.DIFFERENTIABLE_OPS]
+    + [(op, "nhwc") for op in op_calls.POOLING_OPS],
+)
 def test_opcheck_of_the_inner_ops(device, op, layout):
     def lay_out(tensor):
         return (
@@ -87,16 +90,17 @@ def test_compiles_once_for_any_box_count(device, op):
             assert_close(with_gradients(compiled, tensors), with_gradients(call, tensors))
 
 
-@pytest.mark.parametrize("op", ["complete_box_iou", "roi_pool", "multiscale_roi_align"])
+@pytest.mark.parametrize("op", op_calls.DIFFERENTIABLE_OPS)
 def test_compiled_autograd(device, op):
     call = Call(op)
     for count in (6, 6, 9):
         tensors = call.inputs(device, grad=True, count=count)
-        expected = with_gradients(call, tensors)[1:]
-        loss = call(tensors).square().sum()
+        leaves = [leaf for leaf in tree_leaves(tensors) if leaf.requires_grad]
+        expected = with_gradients(call, tensors)[-len(leaves) :]
+        loss = tree_leaves(call(tensors))[-1].square().sum()
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
             loss.backward()
-        assert_close([leaf.grad for leaf in tree_leaves(tensors)], expected)
+        assert_close([leaf.grad for leaf in leaves], expected)
 
 
 def any_size(tensors):

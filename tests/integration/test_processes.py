@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import inputs
+import op_calls
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ import torch.distributed as dist
 # alive until exit, where they now and then abort the process.
 import torch.distributed.nn
 from op_checks import moved
+from op_records import RECORDS
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -112,25 +114,11 @@ def test_checkpointing_changes_no_gradient(pooling, reentrant):
     assert torch.equal(gradients(model, loss), expected)
 
 
-def every_op(seed, backward=False):
+def every_op(more_boxes, run=op_calls.outputs):
     """Sized so that the kernels use their thread pool."""
-    boxes, scores = inputs.proposals(600, seed), inputs.scores(600, seed=seed)
-    maps = inputs.features(1, 32, 50, 84, seed=seed).requires_grad_()
-    few = boxes[:40]
-    pooled = [
-        torchroi.roi_align(maps, [few], 7, 1 / 16),
-        torchroi.roi_pool(maps, [few], 7, 1 / 16),
-        torchroi.multiscale_roi_align([maps, maps[..., ::2, ::2]], [few], 7, [1 / 16, 1 / 32]),
-    ]
-    crops = torchroi.crop_masks(inputs.blobs(2, 100, 168), few / 8, torch.arange(40) % 2, 14)
     return [
-        torchroi.batched_nms(boxes, scores, torch.arange(600) % 5, 0.5),
-        *torchroi.soft_nms(few, scores[:40]),
-        torchroi.box_iou(boxes, boxes),
-        *torchroi.match_boxes(few, boxes, 0.7, 0.3, allow_low_quality=True),
-        torchroi.paste_masks(crops, few / 8, (100, 168)),
-        *(output.detach() for output in pooled),
-        *(torch.autograd.grad(output, maps, output)[0] for output in pooled if backward),
+        run(op, op_calls.arguments(op, record.threaded_count + more_boxes, channels=32, side=40))
+        for op, record in RECORDS.items()
     ]
 
 
@@ -138,7 +126,7 @@ def every_op(seed, backward=False):
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_ops_run_in_workers_forked_after_the_parent_used_them():
     # Forward only: PyTorch's autograd refuses to run after a fork once it has served a GPU.
-    expected = [every_op(seed) for seed in range(4)]
+    expected = [every_op(more_boxes) for more_boxes in range(4)]
     loader = DataLoader(
         range(4),
         batch_size=None,
@@ -151,14 +139,14 @@ def test_ops_run_in_workers_forked_after_the_parent_used_them():
 
 
 def test_ops_run_in_several_threads_at_once():
-    seeds = range(4)
-    expected = [every_op(seed, backward=True) for seed in seeds]
-    together = threading.Barrier(len(seeds), timeout=TIMEOUT)
+    threads = range(4)
+    expected = [every_op(thread, op_calls.outputs_and_gradients) for thread in threads]
+    together = threading.Barrier(len(threads), timeout=TIMEOUT)
 
-    def run(seed):
+    def run(thread):
         together.wait()
-        return every_op(seed, backward=True)
+        return every_op(thread, op_calls.outputs_and_gradients)
 
-    with ThreadPoolExecutor(len(seeds)) as pool:
+    with ThreadPoolExecutor(len(threads)) as pool:
         for _ in range(5):
-            torch.testing.assert_close(list(pool.map(run, seeds)), expected, rtol=0, atol=0)
+            torch.testing.assert_close(list(pool.map(run, threads)), expected, rtol=0, atol=0)
