@@ -3,7 +3,6 @@
 from ._library import library_path  # The ops must exist before the rest.
 
 # isort: split
-from . import _fake, _vmap  # noqa: F401
 from ._accelerate import accelerate
 from ._iou import (
     BoxIoU,
@@ -18,6 +17,7 @@ from ._masks import crop_masks, paste_masks
 from ._nms import NMS, batched_nms, nms, padded_nms, soft_nms
 from ._pyramid import MultiScaleRoIAlign
 from ._roi import RoIAlign, RoIPool, multiscale_roi_align, roi_align, roi_pool
+from ._version import __version__ as __version__
 from .heads import BoxHead, MaskHead, mask_loss
 
 __all__ = [

@@ -1,17 +1,26 @@
 """Annotations that both TorchScript and type checkers understand."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal
 
-__all__ = ["BroadcastingList2", "IntOrPair"]
+import torch
+
+__all__ = ["BoxFormat", "BroadcastingList2", "DecayMethod", "IntOrPair", "IouKind"]
 
 # TorchScript knows this annotation by its name: one value, or a pair.
 if TYPE_CHECKING:
-    _T = TypeVar("_T")
-    BroadcastingList2: TypeAlias = _T | Sequence[_T]
-    IntOrPair: TypeAlias = BroadcastingList2[int]
+    type BroadcastingList2[T] = T | Sequence[T]
+    type IntOrPair = BroadcastingList2[int]
 else:
     from torch.jit.annotations import BroadcastingList2
 
     # What such an argument has become, for functions that TorchScript sees but does not compile.
     IntOrPair = list[int]
+
+# TorchScript cannot read a Literal, so where torch has it these are plain strings at run time.
+if TYPE_CHECKING or not hasattr(torch.jit, "script"):
+    BoxFormat = Literal["xyxy", "xywh", "cxcywh", "XYXY", "XYWH", "CXCYWH"]
+    IouKind = Literal["iou", "giou", "diou", "ciou"]
+    DecayMethod = Literal["linear", "gaussian"]
+else:
+    BoxFormat = IouKind = DecayMethod = str

@@ -1,4 +1,7 @@
-"""Batching rules for torch.func.vmap. Each folds the mapped dimension into one the kernel has."""
+"""The ways to batch an op under torch.func.vmap, which each topic registers for its own ops.
+
+Each folds the mapped dimension into a dimension that the kernel already has.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ops = torch.ops.torchroi
+# rule(op, batch_size, mapped_dimensions, *arguments) gives results mapped over dimension 0.
+Rule = Callable[..., Any]
+
+
+def register(rule: Rule, *names: str) -> None:
+    for name in names:
+        op = getattr(torch.ops.torchroi, name).default
+        torch.library.register_vmap(op, partial(_apply, rule, op))
+
+
+def _apply(rule: Rule, op: Any, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+    if info.batch_size > 0:
+        return rule(op, info.batch_size, dims, *arguments), 0
+    # An empty batch hides the results' shapes once it is folded, so a batch of zeros stands in.
+    stand_ins = [_as_batch_of_one(*pair) for pair in zip(arguments, dims, strict=True)]
+    return _each_tensor(lambda tensor: tensor[:0], rule(op, 1, dims, *stand_ins)), 0
+
+
+def _as_batch_of_one(value: Any, dim: Any) -> Any:
+    if isinstance(dim, list):
+        return [_as_batch_of_one(*pair) for pair in zip(value, dim, strict=True)]
+    return value if dim is None else value.sum(dim, keepdim=True).to(value.dtype)
 
 
 def _batch_first(size: int, value: Any, dim: Any) -> Any:
@@ -31,16 +55,18 @@ def _fold(size: int, arguments: Sequence[Any], dims: Sequence[Any]) -> list[Any]
     return _each_tensor(lambda tensor: tensor.flatten(0, 1), batched)
 
 
-def _unfold(size: int, result: Any) -> tuple[Any, int]:
-    return _each_tensor(lambda tensor: tensor.unflatten(0, (size, len(tensor) // size)), result), 0
+def _unfold(size: int, result: Any) -> Any:
+    return _each_tensor(lambda tensor: tensor.unflatten(0, (size, len(tensor) // size)), result)
 
 
-def _into_new_dimension(op: Any, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    return op(*map(partial(_batch_first, info.batch_size), arguments, dims)), 0
+def into_new_dimension(op: Any, size: int, dims: Sequence[Any], *arguments: Any) -> Any:
+    """For ops that take any leading dimensions."""
+    return op(*map(partial(_batch_first, size), arguments, dims))
 
 
-def _into_first_dimension(op: Any, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    return _unfold(info.batch_size, op(*_fold(info.batch_size, arguments, dims)))
+def into_first_dimension(op: Any, size: int, dims: Sequence[Any], *arguments: Any) -> Any:
+    """For ops whose tensors all have the same first dimension, of independent items."""
+    return _unfold(size, op(*_fold(size, arguments, dims)))
 
 
 def _renumber(size: int, rois: Tensor, images: int) -> Tensor:
@@ -52,9 +78,8 @@ def _renumber(size: int, rois: Tensor, images: int) -> Tensor:
     return torch.cat([torch.where(valid, index + offsets, -1), corners], dim=2).flatten(0, 1)
 
 
-def _from_maps(op: Any, info: Any, dims: Sequence[Any], maps: Any, *rest: Any) -> Any:
+def from_maps(op: Any, size: int, dims: Sequence[Any], maps: Any, *rest: Any) -> Any:
     """For ops that take feature maps and then RoIs. Maps that are not mapped over are shared."""
-    size = info.batch_size
     rois, *others = _fold(size, rest, dims[1:])
     if any(dim is not None for dim in (dims[0] if isinstance(dims[0], list) else [dims[0]])):
         (maps,) = _fold(size, [maps], dims[:1])
@@ -62,30 +87,10 @@ def _from_maps(op: Any, info: Any, dims: Sequence[Any], maps: Any, *rest: Any) -
     return _unfold(size, op(maps, rois, *others))
 
 
-def _to_maps(images_at: int, op: Any, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-    """For backward ops, which take a gradient, RoIs and, further on, the number of images."""
-    folded = _fold(info.batch_size, arguments, dims)
-    folded[1] = _renumber(info.batch_size, folded[1], folded[images_at])
-    folded[images_at] *= info.batch_size
-    return _unfold(info.batch_size, op(*folded))
-
-
-def _variable_length(op: Any, *_: Any) -> None:
-    raise RuntimeError(
-        f"{op.__name__}: the result's length depends on the data, so it cannot be used under "
-        "vmap; use padded_nms"
-    )
-
-
-_RULES: list[tuple[Callable[..., Any], list[Any]]] = [
-    (_into_new_dimension, [_ops._box_iou, _ops._box_iou_backward, _ops.match_boxes]),
-    (_into_first_dimension, [_ops.padded_nms, _ops.paste_masks]),
-    (_from_maps, [_ops.roi_pool, _ops._roi_pool_with_argmax, _ops._roi_align]),
-    (_from_maps, [_ops._roi_align_box_tangent, _ops._roi_align_box_backward]),
-    (partial(_to_maps, 2), [_ops._roi_align_backward]),
-    (partial(_to_maps, 3), [_ops._roi_pool_backward]),
-    (_variable_length, [_ops.nms, _ops.batched_nms, _ops.soft_nms]),
-]
-for _rule, _ruled in _RULES:
-    for _op in _ruled:
-        torch.library.register_vmap(_op.default, partial(_rule, _op))
+def to_maps(op: Any, size: int, dims: Sequence[Any], *arguments: Any) -> Any:
+    """For backward ops, which take RoIs and the number of images."""
+    names = [argument.name for argument in op._schema.arguments]
+    folded = dict(zip(names, _fold(size, arguments, dims), strict=False))
+    folded["rois"] = _renumber(size, folded["rois"], folded["images"])
+    folded["images"] *= size
+    return _unfold(size, op(*folded.values()))
