@@ -30,7 +30,8 @@ def _unwrapped(owner: str, name: str, value: Any) -> Any:
         require_constant(owner, name, value)
         return value.item()
     if not isinstance(value, (int, float, Proxy)) and hasattr(value, "item") and value.size == 1:
-        return value.item()
+        # Dynamo can read a tensor's item, but not always a NumPy scalar's.
+        return (torch.as_tensor(value) if torch.compiler.is_dynamo_compiling() else value).item()
     return value
 
 
