@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import _onnx
+from ._op import exporting_to_onnx
 
 # For each function: its 3-D form, and the arguments after input, weight and bias, in order.
 _IN_3D: dict[Callable[..., Tensor], tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -66,6 +66,10 @@ def _size_may_depend_on_data(batch: Tensor) -> bool:
 
 def safe_convolutions(batch: Tensor) -> AbstractContextManager[Any]:
     """The context in which to convolve ``batch``. It acts only in graphs that Inductor may get."""
-    if torch.compiler.is_compiling() and not _onnx.exporting() and _size_may_depend_on_data(batch):
+    if (
+        torch.compiler.is_compiling()
+        and not exporting_to_onnx()
+        and _size_may_depend_on_data(batch)
+    ):
         return _DepthOneConvolutions()
     return nullcontext()

@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._arguments import as_bool, as_float, as_floats, as_int, as_pair
 from ._roi import multiscale_roi_align
 from ._types import BroadcastingList2
+
+
+def as_canonical(owner: str, name: str, value: Any) -> Any:
+    """Any number will do for a canonical scale or level, but TorchScript needs it as an int."""
+    number = as_float(owner, name, value)
+    return int(number) if number.is_integer() else number
 
 
 def _covers(cells: int, pixels: int, halvings: int) -> bool:
@@ -49,6 +56,10 @@ def _largest_sides(image_shapes: list[tuple[int, int]]) -> list[int]:
         raise ValueError(
             "MultiScaleRoIAlign: image_shapes must not be empty unless scales is given"
         )
+    if not torch.jit.is_scripting():
+        image_shapes = [
+            as_pair("MultiScaleRoIAlign", "image_shapes", shape) for shape in image_shapes
+        ]
     sides = [max([shape[0] for shape in image_shapes]), max([shape[1] for shape in image_shapes])]
     if min(sides) < 1:
         raise ValueError(f"MultiScaleRoIAlign: image_shapes must be positive, got {image_shapes}")
@@ -156,7 +167,8 @@ class MultiScaleRoIAlign(nn.Module):
     8 cells if it is still over 71% of the images, as unpadded convolutions leave it. Padding can
     only make a scale look too large, so while the maps' size stays the same the module keeps the
     smallest scale that it has inferred. Give ``scales`` if the first images may fill no more than
-    half of a fixed canvas.
+    half of a fixed canvas, or to compile the module inside an activation checkpoint, where
+    ``torch.compile`` lets it store nothing.
 
     Calling it with ``(x, boxes, image_shapes)`` gives ``[K, C, h, w]``: see :meth:`forward`.
 
@@ -183,23 +195,23 @@ class MultiScaleRoIAlign(nn.Module):
         scales: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
+        owner = "MultiScaleRoIAlign"
+        scales = None if scales is None else as_floats(owner, "scales", scales)
         if isinstance(featmap_names, str) and scales is not None and len(scales) == 1:
             featmap_names = [featmap_names]
         if scales is not None and len(scales) != len(featmap_names):
             raise ValueError(
-                f"MultiScaleRoIAlign: scales must have one entry for each of the "
+                f"{owner}: scales must have one entry for each of the "
                 f"{len(featmap_names)} featmap_names, got {len(scales)}"
             )
         is_one_string = isinstance(featmap_names, str) and scales is None
         self.featmap_names = str(featmap_names) if is_one_string else list(featmap_names)
-        self.output_size = (
-            (output_size, output_size) if isinstance(output_size, int) else tuple(output_size)
-        )
-        self.sampling_ratio = sampling_ratio
-        self.canonical_scale = canonical_scale
-        self.canonical_level = canonical_level
-        self.aligned = aligned
-        self.scales = None if scales is None else [float(scale) for scale in scales]
+        self.output_size = as_pair(owner, "output_size", output_size)
+        self.sampling_ratio = as_int(owner, "sampling_ratio", sampling_ratio)
+        self.canonical_scale = as_canonical(owner, "canonical_scale", canonical_scale)
+        self.canonical_level = as_canonical(owner, "canonical_level", canonical_level)
+        self.aligned = as_bool(owner, "aligned", aligned)
+        self.scales = scales
         self._infer_scales = _ScaleInference()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ._arguments import as_floats, as_int
 from ._convolutions import safe_convolutions
+from ._pyramid import as_canonical
 from ._roi import multiscale_roi_align, roi_pool
 
 
@@ -28,14 +30,15 @@ class _Pooler(nn.Module):
         super().__init__()
         if pooling not in ("align", "pool"):
             raise ValueError(f"{head}: pooling must be 'align' or 'pool', got {pooling!r}")
+        scales = as_floats(head, "scales", scales)
         if len(scales) == 0:
             raise ValueError(f"{head}: scales must hold one scale per feature map, got none")
         self.head = head
-        self.channels = channels
-        self.size = size
-        self.scales = [float(scale) for scale in scales]
+        self.channels = as_int(head, "in_channels", channels)
+        self.size = as_int(head, "pool_size", size)
+        self.scales = scales
         self.pooling = pooling
-        self.canonical_scale = canonical_scale
+        self.canonical_scale = as_canonical(head, "canonical_scale", canonical_scale)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles from 0.1.0 do not record the channels.
@@ -305,7 +308,5 @@ def _class_masks(caller: str, logits: Tensor, labels: Tensor) -> Tensor:
     if labels.is_floating_point():
         raise TypeError(f"{caller}: labels must be integers, got {labels.dtype}")
     # Unlike indexing, gather refuses a negative label, such as an unmatched box's.
-    index = (
-        _castable(labels).long().view(-1, 1, 1, 1).expand(-1, 1, logits.size(2), logits.size(3))
-    )
+    index = _castable(labels).long().view(-1, 1, 1, 1).expand(-1, 1, logits.size(2), logits.size(3))
     return logits.gather(1, index).squeeze(1)

@@ -4,6 +4,7 @@ import math
 import pickle
 
 import inputs
+import numpy as np
 import pytest
 import reference
 import torch
@@ -332,6 +333,42 @@ def test_the_names_may_be_one_string(convert, string, names, scales):
         for given in (string, names)
     )
     assert_identical(convert(by_string)(*arguments), by_list(*arguments))
+
+
+@pytest.mark.parametrize("convert", [EAGER, SCRIPTED])
+@pytest.mark.parametrize("number", [np.int16, torch.tensor])
+@pytest.mark.parametrize("scales", [None, [0.25, 0.125]])
+def test_the_module_is_built_from_any_scalars(convert, number, scales):
+    def build(number, scales):
+        canon = {name: number(value) for name, value in SMALL_CANON.items()}
+        return torchroi.MultiScaleRoIAlign(
+            ["0", "1"], number(3), number(2), aligned=number(1), scales=scales, **canon
+        )
+
+    arguments = named(pyramid()), inputs.per_image(pyramid_rois(), 2), [(96, 128)] * 2
+    module = build(number, scales and torch.tensor(scales))
+    assert_identical(convert(module)(*arguments), build(int, scales)(*arguments))
+
+
+@pytest.mark.parametrize(
+    "image_shapes",
+    [
+        [(np.int16(800), np.int16(1200))],
+        [(torch.tensor(800), torch.tensor(1200))],
+        [torch.Size([800, 1200])],
+        np.array([[800, 1200]]),
+        torch.tensor([[800, 1200]]),
+    ],
+    ids=["NumPy scalars", "0-d tensors", "Size", "array", "tensor"],
+)
+def test_image_shapes_may_be_of_any_type(image_shapes):
+    module = torchroi.MultiScaleRoIAlign(["0"], 1, 1)
+    assert module(*ramp_arguments((200, 300), image_shapes)).item() == 16 / 4
+
+
+def test_scales_that_require_a_gradient_are_refused():
+    with refusal("MultiScaleRoIAlign", "scales"):
+        torchroi.MultiScaleRoIAlign(["0"], 1, 1, scales=torch.ones(1, requires_grad=True))
 
 
 def test_the_module_needs_one_of_its_names(device):
