@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from . import _onnx, _vmap
+from . import _vmap
+from ._onnx import iou as onnx_forms
 from ._op import Op
 from ._types import BoxFormat, IouKind
 
-_BOX_IOU = Op("box_iou", onnx=_onnx.box_iou)
+_BOX_IOU = Op("box_iou", onnx=onnx_forms.box_iou)
 _GENERALIZED_BOX_IOU = Op("generalized_box_iou")
 _DISTANCE_BOX_IOU = Op("distance_box_iou")
 _COMPLETE_BOX_IOU = Op("complete_box_iou")

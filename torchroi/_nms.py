@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _onnx, _vmap
+from . import _vmap
 from ._arguments import as_float, as_int
+from ._onnx import nms as onnx_forms
 from ._op import Op
 from ._types import DecayMethod
 
-_NMS = Op("nms", onnx=lambda boxes, scores, *rest: _onnx.nms(boxes, scores, None, *rest))
-_BATCHED_NMS = Op("batched_nms", onnx=_onnx.nms)
+_NMS = Op("nms", onnx=onnx_forms.nms)
+_BATCHED_NMS = Op("batched_nms", onnx=onnx_forms.batched_nms)
 _PADDED_NMS = Op("padded_nms")
 _SOFT_NMS = Op("soft_nms")
 

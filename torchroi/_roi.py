@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from . import _onnx, _vmap
+from . import _vmap
 from ._arguments import as_bool, as_float, as_int, as_size
+from ._onnx import roi as onnx_forms
 from ._op import Op
 from ._types import BroadcastingList2
 
 # It is made of torch's own ops, so it is its own ONNX form.
 _BOXES_TO_ROIS = Op("_boxes_to_rois", onnx=torch.ops.torchroi._boxes_to_rois)
-_ROI_POOL = Op("roi_pool", onnx=_onnx.roi_pool)
-_ROI_ALIGN = Op("roi_align", onnx=_onnx.roi_align)
-_MULTISCALE_ROI_ALIGN = Op("multiscale_roi_align", onnx=_onnx.multiscale_roi_align)
+_ROI_POOL = Op("roi_pool", onnx=onnx_forms.roi_pool)
+_ROI_ALIGN = Op("roi_align", onnx=onnx_forms.roi_align)
+_MULTISCALE_ROI_ALIGN = Op("multiscale_roi_align", onnx=onnx_forms.multiscale_roi_align)
 _vmap.register(_vmap.from_maps, "roi_pool", "_roi_pool_with_argmax", "_roi_align")
 _vmap.register(_vmap.from_maps, "_roi_align_box_tangent", "_roi_align_box_backward")
 _vmap.register(_vmap.to_maps, "_roi_pool_backward", "_roi_align_backward")
