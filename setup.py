@@ -1,4 +1,4 @@
-"""Fills torchroi/_compiled, which torchroi/_op_layer.py describes. The options are in docs/install.md."""
+"""Fills torchroi/_compiled, which torchroi/_op_layer.py describes. Options: docs/install.md."""
 
 import hashlib
 import shutil

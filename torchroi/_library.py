@@ -84,8 +84,9 @@ def _load() -> Path:
         return earlier_build
     if not (_op_layer.COMPILED / "build_id").exists():
         raise ImportError(
-            f"{Path(__file__).parent} has not been built. Import an installed torchroi from outside "
-            f"its source folder, or build it there:\n    {sys.executable} -m pip install -e ."
+            f"{Path(__file__).parent} has not been built. Import an installed torchroi from "
+            f"outside its source folder, or build it there:\n"
+            f"    {sys.executable} -m pip install -e ."
         )
     # Besides being absent, the package's library may not link with a vendor's own build of torch.
     with contextlib.suppress(OSError):

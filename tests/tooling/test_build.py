@@ -1,8 +1,7 @@
-"""The built library: its threads, its instruction sets, and its refusal of another torch."""
+"""The built library: its threads, its instruction sets, and what it links with."""
 
-import json
 import os
-import shutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +12,10 @@ import torch
 
 import torchroi
 
-RECORD = json.loads(torchroi.library_path().with_name("_build.json").read_text())
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or an ELF file")
 
 
+@linux_only
 @pytest.mark.slow
 def test_kernels_run_on_several_threads():
     """A fresh process has no OpenMP workers until a parallel region really starts one."""
@@ -52,19 +52,9 @@ torch.testing.assert_close(test_build.exact_results(*arguments), expected, rtol=
         subprocess.run(command, cwd=Path(__file__).parent, env=environment, check=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"torch": "2.0"}, "built for torch 2.0 "),
-        ({"torch_cuda": "9.2"}, "for CUDA 9, but this is"),
-    ],
-)
-def test_a_build_for_another_torch_says_how_to_fix_it(tmp_path, change, message):
-    package = shutil.copytree(Path(torchroi.__file__).parent, tmp_path / "torchroi")
-    (package / "_build.json").write_text(json.dumps(RECORD | change))
-    command = [sys.executable, "-c", "import torchroi"]
-    error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-    assert "ImportError" in error
-    assert message in error
-    assert "pip install --force-reinstall" in error
+@linux_only
+def test_the_library_needs_neither_python_nor_cuda_nor_an_openmp_runtime():
+    dynamic = subprocess.check_output(["readelf", "--dynamic", torchroi.library_path()], text=True)
+    needed = set(re.findall(r"NEEDED.*\[(.*?)\.so", dynamic))
+    assert "libtorch_cpu" in needed
+    assert not [name for name in needed if re.search("python|cuda|omp", name)]
