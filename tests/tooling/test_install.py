@@ -5,7 +5,6 @@
 
 import os
 import platform
-import shlex
 import shutil
 import signal
 import subprocess
@@ -159,18 +158,19 @@ def installation(tmp_path):
 @pytest.mark.slow
 def test_after_an_interrupted_build_several_processes_share_one_new_build(installation, tmp_path):
     installed = installation.files()
-    started = tmp_path / "started"
-    stuck = tmp_path / "c++"
+    stuck, stuck_pid = tmp_path / "c++", tmp_path / "c++.pid"
     stuck.write_text(
-        f'#!/bin/sh\ncase "$*" in *op_layer*) touch {shlex.quote(str(started))}; sleep 60 ;; esac\n'
+        '#!/bin/sh\ncase "$*" in *op_layer*) echo $$ >"$0.pid"; exec sleep 600 ;; esac\n'
         'exec c++ "$@"\n'
     )
     stuck.chmod(0o755)
+    stuck_pid.touch()
     with installation.start(CXX=str(stuck)) as first:
-        while not started.exists():
+        while not stuck_pid.read_text():
             assert first.poll() is None, first.stderr.read()
             time.sleep(0.1)
         os.killpg(first.pid, signal.SIGKILL)
+        os.kill(int(stuck_pid.read_text()), signal.SIGKILL)  # ninja gave it a group of its own.
     assert list(installation.cache.rglob("building-*"))
 
     processes = [installation.start() for _ in range(3)]
