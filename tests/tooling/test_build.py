@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import inputs
 import pytest
@@ -48,8 +47,8 @@ torch.testing.assert_close(test_build.exact_results(*arguments), expected, rtol=
     command = [sys.executable, "-c", code, tmp_path / "case"]
     narrower = ["default", "avx2"][: 1 + (torch.backends.cpu.get_cpu_capability() == "AVX512")]
     for capability in narrower:
-        environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability}
-        subprocess.run(command, cwd=Path(__file__).parent, env=environment, check=True)
+        variables = {"ATEN_CPU_CAPABILITY": capability, "PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run(command, env=os.environ | variables, check=True)
 
 
 @linux_only
