@@ -63,7 +63,7 @@ def candidates() -> list[str]:
         folders.append("/usr/local/cuda/bin")
     for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
         files = [file for file in package.files or [] if file.name == "nvcc"]
-        folders += [str(file.locate().parent) for file in files]
+        folders += [os.path.dirname(file.locate()) for file in files]
     found = [shutil.which("nvcc", path=folder) for folder in folders]
     return list(dict.fromkeys(os.path.abspath(nvcc) for nvcc in found if nvcc))
 

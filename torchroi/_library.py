@@ -78,10 +78,6 @@ def _cached_library() -> Path:
 
 def _load() -> Path:
     _op_layer.require_torch(torch.__version__)
-    earlier_build = Path(__file__).with_name("_C.so")
-    if earlier_build.exists():
-        torch.ops.load_library(earlier_build)
-        return earlier_build
     if not (_op_layer.COMPILED / "build_id").exists():
         raise ImportError(
             f"{Path(__file__).parent} has not been built. Import an installed torchroi from "
