@@ -27,7 +27,9 @@ struct BinnedAxis {
   }
 
   TORCHROI_INLINE Span bin(int index) const { return {edge(index, 0), edge(index + 1, bins - 1)}; }
-  TORCHROI_INLINE Span reach() const { return {edge(0, 0), edge(bins, 0)}; }
+  TORCHROI_INLINE Span reach() const {
+    return {on_map(start), on_map(start + bins * quotient + remainder)};
+  }
 
   // These two mean what they do in SampledAxis. Here a step is a pixel, and every weight is 1.
   TORCHROI_INLINE int most_taps() const { return int(minimum<int64_t>(quotient + 2, pixels)); }
@@ -42,8 +44,10 @@ struct BinnedAxis {
   TORCHROI_INLINE int edge(int index, int round_up) const {
     // There are at most 2^16 bins, so this sum fits.
     const uint32_t extra = (uint32_t(index) * remainder + uint32_t(round_up)) / uint32_t(bins);
-    return int(clamp<int64_t>(start + index * quotient + extra, 0, pixels));
+    return on_map(start + index * quotient + extra);
   }
+
+  TORCHROI_INLINE int on_map(int64_t pixel) const { return int(clamp<int64_t>(pixel, 0, pixels)); }
 
   // Equals std::round, which is a library call on the CPU.
   template <class T>

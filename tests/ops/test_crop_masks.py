@@ -12,7 +12,9 @@ from op_checks import (
     assert_near,
     assert_same_function,
     floats,
+    moved,
     on,
+    with_gradients,
 )
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
@@ -51,6 +53,43 @@ def test_uint8_masks_keep_their_values(crop):
     masks, *rest = targets()
     shades = inputs.integers(256, *masks.shape).to(torch.uint8)
     assert_near(crop(shades, *rest, 4), reference.crop_masks(shades, *rest, 4))
+
+
+@pytest.mark.parametrize("striding", [None, "stepped", "permuted"])
+@pytest.mark.parametrize("box_dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sides", [(6, 9), (90, 130)])
+def test_any_byte_but_zero_is_true(device, striding, box_dtype, sides):
+    """PIL's mode "1" stores True as 0xFF."""
+    masks, boxes, indices = moved(targets(6, *sides, dtype=box_dtype), device)
+    raw = masks * floats([0xFF, 0x80, 2], torch.uint8).view(3, 1, 1).to(device)
+    odd = (inputs.STRIDINGS[striding](raw) if striding else raw).view(torch.bool)
+
+    def cropped(masks):
+        return with_gradients(lambda boxes: torchroi.crop_masks(masks, boxes, indices, 5), boxes)
+
+    assert_identical(cropped(odd), cropped(masks))
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.uint8, torch.float16, torch.float32])
+@pytest.mark.parametrize("box_dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("side", "output_size"), [(40, 7), (150, 5), (700, (1, 2))])
+def test_rounding_never_lifts_ones_above_one(
+    crop, aligned, mask_dtype, box_dtype, side, output_size
+):
+    """`binary_cross_entropy` refuses a target above 1."""
+    masks = torch.ones(1, side, side, dtype=mask_dtype)
+    boxes = inputs.boxes(12, side, side, dtype=box_dtype).clamp(0, side)
+    output = crop(masks, boxes, torch.zeros(12, dtype=torch.int64), output_size, aligned)
+    assert output.max() == 1
+    assert output.min() > 0.9999
+
+
+@pytest.mark.parametrize("value", [1.001, 2.0, -3.0])
+def test_values_past_rounding_are_not_capped(crop, value):
+    boxes = floats([[1, 2, 6.5, 7], [3, 4, 77.7, 66.6]])
+    output = crop(torch.full((1, 80, 80), value), boxes, torch.tensor([0, 0]), 5)
+    assert_near(output, torch.full((2, 5, 5), value))
 
 
 @pytest.mark.parametrize("sides", [(1, 1), (3, 15), (17, 16), (9, 65), (130, 300)])

@@ -118,6 +118,30 @@ def test_maps_too_large_for_the_cache(check, backend, layout, channels, side):
     check(maps, rois, (9, 11))
 
 
+@both_layouts
+@pytest.mark.parametrize("channels", [1, 2, 19])
+@pytest.mark.parametrize("output_size", [1, (3, 4)])
+def test_a_rois_bits_do_not_depend_on_the_other_rois(pool, layout, channels, output_size):
+    """Tiny boxes and large ones suit different routes, and each kind here outnumbers the other."""
+    maps = inputs.features(1, channels, 40, 50, layout=layout)
+    large = inputs.rois(20, maps)
+    tiny = torch.cat([large[:, :3], large[:, 1:3] + 1.3], 1).abs()
+    for rois in (torch.cat([tiny[:2], large]), torch.cat([large[:2], tiny])):
+        together = pool(maps, rois, output_size)
+        assert_identical(together[:2], pool(maps, rois[:2], output_size))
+        assert_identical(together[2:], pool(maps, rois[2:], output_size))
+
+
+def test_small_and_large_rois_share_a_large_output(pool, backend):
+    """Its pages are touched ahead of time, and threads then write each kind of RoI separately."""
+    only_on(backend, "cpu", "cuda")
+    maps = inputs.features(1, 1, 150, 160)
+    rois = inputs.rois(5600, maps)
+    rois[::3, 3:] = rois[::3, 1:3] + 2
+    pieces = [pool(maps, part, 14) for part in rois.split(700)]
+    assert_identical(pool(maps, rois, 14), torch.cat(pieces))
+
+
 def test_many_images_some_without_boxes(check):
     maps = inputs.features(19, 8, 5, 6)
     check(maps, inputs.rois(12, maps), 2)

@@ -234,6 +234,20 @@ def test_box_gradients_of_long_bins(roi_align, sampling_ratio):
     )
 
 
+@pytest.mark.parametrize(("channels", "layout"), [(1, "nchw"), (19, "nchw"), (513, "nhwc")])
+def test_a_boxs_gradient_does_not_depend_on_the_other_boxes(roi_align, channels, layout):
+    """Many boxes make the CPU copy a wide channels-last map that it reads in place for one."""
+    maps = inputs.features(1, channels, 6, 7, layout=layout)
+    rois = inputs.rois(24, maps)
+    upstream = inputs.normal(24, channels, 3, 2, seed=5)
+
+    def first_gradient(count):
+        some = rois[:count].clone().requires_grad_()
+        return torch.autograd.grad(roi_align(maps, some, (3, 2)), some, upstream[:count])[0][0]
+
+    assert_identical(first_gradient(24), first_gradient(1))
+
+
 def test_moving_a_box_along_a_ramp(roi_align):
     ramp = (3 * torch.arange(10.0) + 50 * torch.arange(10.0)[:, None]).view(1, 1, 10, 10)
     boxes = floats([[4.2, 5.4, 11.3, 13.1]]).requires_grad_()
