@@ -4,6 +4,7 @@ The tracer would keep such a number as a constant. So the call is written as a l
 that takes tensors and reads the numbers from them, which the tracer keeps whole.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,12 @@ from torch import Tensor
 from ._arguments import as_float, as_floats, as_int, as_pair, both_sides, require_constant
 
 Conversion = Callable[[str, str, Any], Any]
+
+
+# A trace points into the unit that it calls, so every unit must stay alive.
+@functools.cache
+def _compiled(source: str) -> Any:
+    return torch.jit.CompilationUnit(source)
 
 
 def call_with_traced_numbers(
@@ -48,4 +55,4 @@ def call_with_traced_numbers(
     ]
     parameters = ", ".join(f"tensor{number}" for number in range(len(tensors)))
     source = f"def call({parameters}):\n  return torch.ops.torchroi.{op}({', '.join(arguments)})\n"
-    return torch.jit.CompilationUnit(source).call(*tensors)
+    return _compiled(source).call(*tensors)
