@@ -53,6 +53,33 @@ void run_on_cuda_or_rocm(const c10::OperatorHandle& op, Values* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
+void call_with_square_size(const c10::OperatorHandle& overload, Values* stack) {
+  const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow(overload.schema().name().c_str(), "");
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    c10::IValue& value = torch::jit::peek(*stack, i, arguments.size());
+    if (arguments[i].N() == 2) value = std::vector<int64_t>(2, value.toInt());
+  }
+  op.callBoxed(stack);
+}
+
+// torch takes one int for an `int[2]`, but not for a `SymInt[2]`, so that needs an overload.
+void define_square_overload(torch::Library& library, const std::string& name, std::string schema) {
+  constexpr std::string_view kPair = "SymInt[2]";
+  const size_t pair = schema.find(kPair);
+  if (pair == std::string::npos) return;
+  const std::string overload = name + ".square";
+  schema.replace(pair, kPair.size(), "int").replace(0, name.size(), overload);
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
+                         c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+    library.impl(
+        overload.c_str(),
+        torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<call_with_square_size>()));
+  }
+}
+
 const c10::IValue& default_of(const c10::Argument& argument) {
   TORCH_INTERNAL_ASSERT(argument.default_value(), "the call lacks ", argument.name());
   return *argument.default_value();
@@ -62,7 +89,10 @@ const c10::IValue& default_of(const c10::Argument& argument) {
 
 std::string define_schema(torch::Library& library, const std::string& schema) {
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-  return schema.substr(0, schema.find('('));
+  const std::string name = schema.substr(0, schema.find('('));
+  const bool is_public = name[0] != '_';
+  if (is_public) define_square_overload(library, name, schema);
+  return name;
 }
 
 void add_shared_kernels(torch::Library& library, const std::string& name) {

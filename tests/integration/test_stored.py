@@ -21,9 +21,13 @@ class OpsCalled(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def name_of(schema):
+    return schema.name, schema.overload_name
+
+
 def current_schemas():
     schemas = torch._C._jit_get_all_schemas()
-    return {schema.name: schema for schema in schemas if schema.name.startswith("torchroi::")}
+    return {name_of(schema): schema for schema in schemas if schema.name.startswith("torchroi::")}
 
 
 def released_schemas():
@@ -35,11 +39,11 @@ def released_schemas():
 def test_released_schemas_are_still_served():
     current = current_schemas()
     for released in released_schemas():
-        assert current[released.name].is_backward_compatible_with(released), released
+        assert current[name_of(released)].is_backward_compatible_with(released), released
 
 
 def test_every_op_is_recorded():
-    assert set(current_schemas()) == {schema.name for schema in released_schemas()}
+    assert set(current_schemas()) == set(map(name_of, released_schemas()))
 
 
 def test_released_weights_give_their_outputs():

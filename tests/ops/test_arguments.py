@@ -90,6 +90,19 @@ def test_a_size_is_any_kind_of_int_or_pair(op, name):
         call(7.5)
 
 
+def test_the_ops_themselves_take_one_int_for_a_size():
+    rois = inputs.with_image_index(BOXES, 1)
+    for op, before, after in [
+        ("roi_pool", (MAPS, rois), ()),
+        ("roi_align", (MAPS, rois), (0.5, 2)),
+        ("multiscale_roi_align", ([MAPS], rois), ([1.0],)),
+        ("crop_masks", (MASKS, BOXES, GROUPS), ()),
+        ("paste_masks", (MASKS, BOXES), ()),
+    ]:
+        call = getattr(torch.ops.torchroi, op)
+        assert_identical(call(*before, 3, *after), call(*before, (3, 3), *after))
+
+
 def test_max_output_is_any_kind_of_int():
     for count in (np.int64(2), torch.tensor(2)):
         assert len(torchroi.nms(BOXES, SCORES, 0.9, max_output=count)) == 2
