@@ -66,10 +66,18 @@ def _largest_sides(image_shapes: list[tuple[int, int]]) -> list[int]:
     return sides
 
 
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Dynamo in torch 2.11 takes that call for True under torch.compile too, unless told to run it.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _is_real_call(size: list[int]) -> bool:
     """False while a tracer runs the module on stand-ins. torch.compile replays what is stored."""
     if not torch.jit.is_scripting():
-        return not torch.compiler.is_exporting() and all(isinstance(side, int) for side in size)
+        return not _is_exporting() and all(isinstance(side, int) for side in size)
     return True
 
 

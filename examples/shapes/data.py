@@ -1,7 +1,7 @@
 """Generated images of overlapping shapes, with the visible mask and box of each."""
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ class Scene(NamedTuple):
     labels: Tensor  # [G], indices into CLASS_NAMES
     masks: Tensor  # [G, H, W] bool
 
-    def to(self, device: torch.device) -> Self:
-        return self._make(tensor.to(device) for tensor in self)
+    def to(self, device: torch.device) -> "Scene":
+        return Scene(*(tensor.to(device) for tensor in self))
 
 
 def random_scene(generator: torch.Generator) -> Scene:
