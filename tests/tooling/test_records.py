@@ -10,7 +10,8 @@ import torchroi
 
 def registered_ops():
     names = torch._C._dispatch_get_all_op_names()
-    return {name.removeprefix("torchroi::") for name in names if name.startswith("torchroi::")}
+    ours = [name.removeprefix("torchroi::") for name in names if name.startswith("torchroi::")]
+    return {name.partition(".")[0] for name in ours}
 
 
 def test_every_public_op_has_a_record():
