@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, peers, records, report
+from benchmarks import commands, measure, peers, report
 from benchmarks.cases import Contest, compare
 from benchmarks.rows import FASTEST, Row
 from benchmarks.suite import cpu_rows, gpu_rows
@@ -58,9 +58,9 @@ def measure_row(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = records.command_line("benchmarks", __doc__, seconds=1.0)
+    parser = commands.command_line("benchmarks", __doc__, seconds=1.0)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--device", type=records.device, default="cpu", help="cpu or cuda")
+    where.add_argument("--device", type=commands.device, default="cpu", help="cpu or cuda")
     where.add_argument("--rehearse", action="store_true", help="run the GPU rows, shrunk, on a CPU")
     parser.add_argument(
         "--peers",
@@ -71,14 +71,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument(
         "--threads",
-        type=records.positive_int,
-        default=records.THREADS,
+        type=commands.positive_int,
+        default=commands.THREADS,
         help="for every library (default: %(default)s)",
     )
     args = parser.parse_args(argv)
     torch.set_num_threads(args.threads)
 
-    environment, libraries = records.environment(args.device), set(args.peers) - {"none"}
+    environment, libraries = commands.environment(args.device), set(args.peers) - {"none"}
     if args.device == "cuda" or args.rehearse:
         rows = [_shrunk(row) if args.rehearse else row for row in gpu_rows()]
         libraries &= {"torchvision", "compile"}
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"[{number}/{len(rows)}] {row.name}", flush=True)
         results["rows"].append(measure_row(row, args.device, libraries, args.seconds))
         print(report.details(results["rows"][-1]), flush=True)
-        records.save(args.json, results)  # after each row, so that a run cut short keeps them
+        commands.save(args.json, results)  # after each row, so that a run cut short keeps them
     print(report.summary(results))
     return int(any(record["ours"] is None for record in results["rows"]))
 

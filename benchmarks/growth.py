@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, records
+from benchmarks import commands, measure
 from benchmarks.cases import BOTH, Case, Contest
+from benchmarks.commands import duration, figure, megabytes
 from benchmarks.measure import MB
 from benchmarks.plan import Plan
-from benchmarks.records import duration, figure, megabytes
 from benchmarks.suite import PLANS
 
 FACTOR = 10
@@ -80,30 +80,30 @@ def _growth_cells(record: dict[str, Any]) -> list[str]:
 
 
 def markdown(results: dict[str, Any]) -> str:
-    growths = records.table(
+    growths = commands.table(
         ["Work", "Time", "Growth", "Floor's growth", "Extra memory", "Left behind", "Rules"],
         ([name, *_growth_cells(row), _verdict(row)] for name, row in results["growth"].items()),
     )
-    leaks = records.table(
+    leaks = commands.table(
         ["Op", "Calls", "Resident gain", "Rule"],
         (
             [op, f"{row['calls']:,}", f"{row['gained_bytes'] // 1024} kB", _verdict(row)]
             for op, row in results["leaks"].items()
         ),
     )
-    return "\n\n".join([records.provenance(results["environment"]), growths, leaks])
+    return "\n\n".join([commands.provenance(results["environment"]), growths, leaks])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = records.command_line("benchmarks.growth", __doc__, seconds=0.3)
+    parser = commands.command_line("benchmarks.growth", __doc__, seconds=0.3)
     parser.add_argument(
         "--calls",
-        type=records.positive_int,
+        type=commands.positive_int,
         default=100_000,
         help="small calls of each op in the search for leaks (default: %(default)s)",
     )
     args = parser.parse_args(argv)
-    torch.set_num_threads(records.THREADS)
+    torch.set_num_threads(commands.THREADS)
     rows = [
         (plan, row)
         for plan in PLANS.values()
@@ -122,8 +122,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"leaks of {op}", file=sys.stderr)
         leaks[op] = measure_leak(case, args.calls)
 
-    results = {"environment": records.environment(), "growth": growths, "leaks": leaks}
-    records.save(args.json, results)
+    results = {"environment": commands.environment(), "growth": growths, "leaks": leaks}
+    commands.save(args.json, results)
     print(markdown(results))
 
 

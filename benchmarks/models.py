@@ -19,7 +19,7 @@ from torchvision.ops import boxes as box_ops
 from torchvision.ops import poolers
 
 import torchroi
-from benchmarks import inputs, records
+from benchmarks import commands, inputs
 from benchmarks.agreement import tensors_in
 from benchmarks.measure import summarise
 from benchmarks.suite import PLANS
@@ -175,11 +175,11 @@ def compare(name: str, size: inputs.Size, device: str, seconds: float) -> Iterat
 
 
 def _cells(timed: dict[str, Any]) -> list[str]:
-    return [records.duration(timed["total"]["median"]), f"{timed['share']:.1%}"]
+    return [commands.duration(timed["total"]["median"]), f"{timed['share']:.1%}"]
 
 
 def markdown(results: dict[str, Any]) -> str:
-    table = records.table(
+    table = commands.table(
         ["Model", "Work", "Before", "Ops' share", "After", "Ops' share"],
         (
             [row["model"], row["work"], *_cells(row["before"]), *_cells(row["after"])]
@@ -187,14 +187,16 @@ def markdown(results: dict[str, Any]) -> str:
         ),
     )
     height, width = results["size"]
-    return f"{records.provenance(results['environment'])} The image is {height}×{width}.\n\n{table}"
+    return (
+        f"{commands.provenance(results['environment'])} The image is {height}×{width}.\n\n{table}"
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = records.command_line("benchmarks.models", __doc__, seconds=10)
-    parser.add_argument("--device", type=records.device, default="cpu", help="cpu or cuda")
+    parser = commands.command_line("benchmarks.models", __doc__, seconds=10)
+    parser.add_argument("--device", type=commands.device, default="cpu", help="cpu or cuda")
     parser.add_argument(
-        "--size", type=records.positive_int, nargs=2, default=(800, 1333), metavar=("H", "W")
+        "--size", type=commands.positive_int, nargs=2, default=(800, 1333), metavar=("H", "W")
     )
     args = parser.parse_args(argv)
     names = list(filter(args.only.search, MODELS))
@@ -205,8 +207,8 @@ def main(argv: list[str] | None = None) -> None:
     for name in names:
         print(f"timing {name}", file=sys.stderr)
         rows += compare(name, tuple(args.size), args.device, args.seconds)
-    results = {"environment": records.environment(args.device), "size": args.size, "rows": rows}
-    records.save(args.json, results)
+    results = {"environment": commands.environment(args.device), "size": args.size, "rows": rows}
+    commands.save(args.json, results)
     print(markdown(results))
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import records
-from benchmarks.records import duration, figure, megabytes
+from benchmarks import commands
+from benchmarks.commands import duration, figure, megabytes
 
 Record = dict[str, Any]
 
 
 def caption(results: Record) -> str:
     label = "REHEARSAL, shrunk and on a CPU; not GPU results. " if results["rehearsal"] else ""
-    return f"{label}{records.hardware(results['environment'])}, float32"
+    return f"{label}{commands.hardware(results['environment'])}, float32"
 
 
 def _rival(row: Record, name: str) -> str:
@@ -82,8 +82,8 @@ def markdown(results: Record) -> str:
                 megabytes(row["peak_extra_bytes"]),
             ]
         )
-    versions = records.versions(results["environment"])
-    return f"{caption(results)}; {versions}.\n\n{records.table(header, table)}"
+    versions = commands.versions(results["environment"])
+    return f"{caption(results)}; {versions}.\n\n{commands.table(header, table)}"
 
 
 def charted_rows(results: Record) -> list[Record]:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import torchroi
-from benchmarks import measure, records
+from benchmarks import commands, measure
 from benchmarks.forcing import forced
 
 Routes = dict[str, bool]
@@ -201,8 +201,8 @@ def _clock_ghz() -> float | None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = records.command_line("benchmarks.routes", __doc__, seconds=0.01)
-    parser.add_argument("--cases", type=records.positive_int, default=200, help="for each fit")
+    parser = commands.command_line("benchmarks.routes", __doc__, seconds=0.01)
+    parser.add_argument("--cases", type=commands.positive_int, default=200, help="for each fit")
     parser.add_argument("--ghz", type=float, default=_clock_ghz(), help="the CPU's clock rate")
     args = parser.parse_args(argv)
     if args.ghz is None:
@@ -219,7 +219,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         fits[name], error = fit([terms_of(case) | {"(call)": 1} for case in cases], cycles)
         print(f"\n{name}: cycles at {args.ghz:.2f} GHz, with a median error of {error:.0%}")
         for constant, value in fits[name].items():
-            print(f"  {constant} = {records.figure(value)}")
+            print(f"  {constant} = {commands.figure(value)}")
 
     ratios: dict[str, dict[float, float]] = {}
     for name, route, others, by_value in _thresholds():
@@ -230,11 +230,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         for value, case in by_value.items():
             taken = case.seconds(others | {route: True}, args.seconds)
             ratios[name][value] = taken / case.seconds(others | {route: False}, args.seconds)
-            print(f"  at {records.figure(value)}: {records.figure(ratios[name][value])}")
+            print(f"  at {commands.figure(value)}: {commands.figure(ratios[name][value])}")
 
     if not fits and not ratios:
         parser.error(f"--only {args.only.pattern} matches no fit and no threshold")
-    records.save(args.json, {"environment": records.environment(), "fits": fits, "ratios": ratios})
+    commands.save(
+        args.json, {"environment": commands.environment(), "fits": fits, "ratios": ratios}
+    )
     return 0
 
 

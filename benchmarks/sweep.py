@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, records
+from benchmarks import commands, measure
 from benchmarks.cases import Contest, compare
+from benchmarks.commands import duration, figure
 from benchmarks.random_cases import Drawn, draw
-from benchmarks.records import duration, figure
 
 LEAST_SPEEDUP = 2
 
@@ -71,7 +71,7 @@ def markdown(results: dict[str, Any]) -> str:
     ratios, alone = results["ratios"], results["alone"]
     ops = sorted({record["op"] for record in ratios})
     groups = {op: [record for record in ratios if record["op"] == op] for op in ops}
-    table = records.table(
+    table = commands.table(
         ["Op", "Cases", "Median speed-up", "Worst", f"Under {LEAST_SPEEDUP}×"],
         (_spread(name, group) for name, group in (groups | {"All": ratios}).items() if group),
     )
@@ -81,16 +81,16 @@ def markdown(results: dict[str, Any]) -> str:
     )
     if alone:
         counts += f" The slowest of those takes {_alone_line(alone[0])}."
-    return "\n\n".join([records.provenance(results["environment"]), table, counts])
+    return "\n\n".join([commands.provenance(results["environment"]), table, counts])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = records.command_line("benchmarks.sweep", __doc__, seconds=0.02)
-    parser.add_argument("--cases", type=records.positive_int, default=540, help="how many to draw")
+    parser = commands.command_line("benchmarks.sweep", __doc__, seconds=0.02)
+    parser.add_argument("--cases", type=commands.positive_int, default=540, help="how many to draw")
     parser.add_argument("--case", type=int, nargs="+", metavar="N", help="run these cases alone")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", type=records.device, default="cpu", help="cpu or cuda")
-    parser.add_argument("--top", type=records.positive_int, default=30, help="how many to list")
+    parser.add_argument("--device", type=commands.device, default="cpu", help="cpu or cuda")
+    parser.add_argument("--top", type=commands.positive_int, default=30, help="how many to list")
     args = parser.parse_args(argv)
     cases = [draw(number, args.seed) for number in args.case or range(args.cases)]
     cases = [drawn for drawn in cases if args.only.search(str(drawn))]
@@ -121,10 +121,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for record in listed:
             print(f"--case {record['number']}: {headline(record)}: {record['case']}")
 
-    environment = records.environment(args.device) | {"threads": "1 or 2"}
+    environment = commands.environment(args.device) | {"threads": "1 or 2"}
     lists = {"refused": refused, "ratios": ratios, "alone": alone}
     outcome = {"environment": environment, "seed": args.seed, **lists}
-    records.save(args.json, outcome)
+    commands.save(args.json, outcome)
     print(f"\n{markdown(outcome)}")
     return int(bool(refused))
 

@@ -41,8 +41,8 @@ def generated_page():
     from op_calls import arguments, outputs
     from op_records import RECORDS
 
+    from benchmarks.commands import table
     from benchmarks.marked import filled
-    from benchmarks.records import table
 
     rows = []
     for op, record in RECORDS.items():

@@ -1,7 +1,7 @@
 """The IoU family and matching."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -36,7 +36,10 @@ def _paired_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 
 def paired_iou(
-    count: int, kind: str, dtype: torch.dtype = torch.float32, layout: str = "contiguous"
+    count: int,
+    kind: Literal["iou", "giou", "diou", "ciou"],
+    dtype: torch.dtype = torch.float32,
+    layout: str = "contiguous",
 ) -> Workload:
     import torchvision
 
