@@ -1,7 +1,7 @@
 """Measures the cost constants of the CPU kernels for NMS, IoU, matching and pasting.
 
 Run it on an idle machine. Each line gives a constant's name in csrc/cpu and its value here. They
-only choose between methods and thread counts, so a value within a factor of two is close enough.
+only choose between methods and thread counts, and never change a result.
 """
 
 import argparse
@@ -23,7 +23,7 @@ LANES = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4
 
 
 def seconds(call: Call) -> float:
-    return min(timeit.repeat(call, number=3, repeat=10)) / 3
+    return min(timeit.repeat(call, number=1, repeat=25))
 
 
 def seconds_if(route: str, taken: bool, call: Call) -> float:
@@ -45,7 +45,7 @@ def nms_call(boxes: torch.Tensor, max_output: int | None = None) -> Call:
 
 
 def nms_constants(hertz: float) -> Constants:
-    count = 8000
+    count = 3000
     cells = torch.stack([torch.arange(count) % 90, torch.arange(count) // 90], 1).float()
     all_kept = nms_call(torch.cat([cells, cells + 1], 1))
     one_kept = nms_call(inputs.objects(1).repeat(count, 1))
@@ -72,7 +72,7 @@ def nms_constants(hertz: float) -> Constants:
 
 
 def iou_constants(hertz: float) -> Constants:
-    rows, columns = inputs.objects(256), inputs.objects(1024)
+    rows, columns = inputs.objects(128), inputs.objects(512)
     vectors = len(rows) * len(columns) / LANES
     plain = seconds(partial(torchroi.box_iou, rows, columns)) / vectors
     yield "kPlainIouCycles", plain * hertz
@@ -90,19 +90,21 @@ def iou_constants(hertz: float) -> Constants:
     yield "kSingleRowFactor", single_row / plain
 
     no_truths = seconds(partial(torchroi.match_boxes, rows[:0], many, 0.7, 0.3))
-    matching = seconds(partial(torchroi.match_boxes, rows, many, 0.7, 0.3)) - no_truths
+    matching = seconds(partial(torchroi.match_boxes, rows[:32], many, 0.7, 0.3)) - no_truths
     yield "kMatchCyclesPerBox", no_truths * hertz / len(many)
-    yield "kMatchCyclesPerVector", matching * hertz / (len(rows) * len(many) / LANES)
+    yield "kMatchCyclesPerVector", matching * hertz / (32 * len(many) / LANES)
 
 
 def paste_constants(hertz: float) -> Constants:
     def per_mask(image: inputs.Size, sides: inputs.Size) -> float:
-        boxes = inputs.objects(20, image, sides)
-        return seconds(partial(torchroi.paste_masks, torch.rand(20, 28, 28), boxes, image)) / 20
+        """Empty boxes cost only the call and the zeroing, which the kernel does not do."""
+        paste = partial(torchroi.paste_masks, torch.rand(20, 28, 28), image_size=image)
+        pasting = seconds(partial(paste, inputs.objects(20, image, sides)))
+        return (pasting - seconds(partial(paste, torch.zeros(20, 4)))) / 20
 
     yield "kPasteCyclesPerMask", per_mask((32, 32), (4, 24)) * hertz
-    pixels = inputs.IMAGE[0] * inputs.IMAGE[1]
-    yield "kPasteCyclesPerImagePixel", per_mask(inputs.IMAGE, inputs.SIDES) * hertz / pixels
+    large = per_mask((200, 336), (4, 150))
+    yield "kPasteCyclesPerImagePixel", large * hertz / (200 * 336)
 
 
 def thread_constants(hertz: float) -> Constants:

@@ -46,8 +46,17 @@ TORCHROI_INLINE BoxLanes<T> load_boxes(const void* boxes, int64_t first, int64_t
 template <class T>
 TORCHROI_INLINE void store_boxes(void* boxes, int64_t first, int64_t count,
                                  const BoxLanes<T>& lanes) {
-  for (int lane = 0; lane < minimum<int64_t>(count, kLanes<T>); ++lane) {
-    write_box(boxes, first + lane, box_in_lane<T>(lanes, lane));
+  using Low = Zip<kLanes<T>, 0>;
+  using High = Zip<kLanes<T>, 1>;
+  const Vec<T> xs[] = {shuffle<Low>(lanes.x1, lanes.x2), shuffle<High>(lanes.x1, lanes.x2)};
+  const Vec<T> ys[] = {shuffle<Low>(lanes.y1, lanes.y2), shuffle<High>(lanes.y1, lanes.y2)};
+  const Vec<T> parts[] = {shuffle<Low>(xs[0], ys[0]), shuffle<High>(xs[0], ys[0]),
+                          shuffle<Low>(xs[1], ys[1]), shuffle<High>(xs[1], ys[1])};
+  T* corners = static_cast<T*>(boxes) + 4 * first;
+  TORCHROI_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int64_t left = 4 * count - i * kLanes<T>;
+    if (left > 0) store<T>(corners + i * kLanes<T>, parts[i], left);
   }
 }
 

@@ -160,12 +160,41 @@ class PartialGradients {
   Scratch<T> later_;
 };
 
+// A row's upstream gradients, a vector at a time. Spare lanes get 0, and so add nothing to its sum.
 template <class T>
+struct UpstreamRow {
+  const T* grad;
+  int64_t stride;
+  int columns;
+
+  TORCHROI_INLINE Vec<T> operator[](int vector) const {
+    return load<T>(grad + vector * kLanes<T> * stride, columns - vector * kLanes<T>, stride);
+  }
+};
+
+// See Note [Gradients of tiny boxes]. Out of line, so that the usual loop keeps its registers.
+template <class T>
+__attribute__((noinline)) BoxLanes<T> add_tiny_row(const IouProblem& problem,
+                                                   const TileBoxes<T>& boxes, int row,
+                                                   UpstreamRow<T> upstream,
+                                                   BoxLanes<T>* by_column) {
+  const BoxLanes<T> a = in_every_lane(boxes.row(row));
+  BoxLanes<T> by_row{};
+  for (int i = 0; i * kLanes<T> < upstream.columns; ++i) {
+    const auto [by_a, by_b] =
+        iou_gradients(a, boxes.columns[i], problem.kind, T(problem.eps), upstream[i]);
+    add_corners(by_row, by_a);
+    add_corners(by_column[i], by_b);
+  }
+  return by_row;
+}
+
+template <class T, bool Plain>
 void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile& tile, T* row_grads,
                        T* column_grads) {
   const IouProblem& problem = backward.forward;
   const TileBoxes<T> boxes(problem, tile);
-  const IouKind kind = problem.kind;
+  const IouKind kind = Plain ? IouKind::Plain : problem.kind;
   const T eps = T(problem.eps);
   const int columns = tile.columns;
   const int vectors = int(ceil_div(columns, kLanes<T>));
@@ -175,29 +204,21 @@ void iou_backward_tile(const IouBackwardProblem& backward, const IouTiles::Tile&
   for (int row = 0; row < tile.rows; ++row) {
     const T* grad = static_cast<const T*>(backward.grad) + tile.batch * backward.batch_stride +
                     (tile.first_row + row) * backward.row_stride + tile.first_column * stride;
-    const BoxLanes<T> a = in_every_lane(boxes.row(row));
+    const UpstreamRow<T> upstream{grad, stride, columns};
     BoxLanes<T> by_row{};
-    // Spare lanes get a zero upstream gradient, and so add nothing to the row's.
-    const auto upstream = [&](int i) {
-      return load<T>(grad + i * kLanes<T> * stride, columns - i * kLanes<T>, stride);
-    };
-    // See Note [Gradients of tiny boxes].
     if (has_no_tiny_side(boxes.row(row))) {
+      const BoxLanes<T> a = in_every_lane(boxes.row(row));
       for (int i = 0; i < vectors; ++i) {
-        add_iou_gradient(a, boxes.columns[i], kind, eps, upstream(i), by_row, by_column[i]);
+        add_iou_gradient(a, boxes.columns[i], kind, eps, upstream[i], by_row, by_column[i]);
       }
+      by_row = fold_scaled(a, by_row, kind, splat<Vec<T>>(1));
     } else {
-      for (int i = 0; i < vectors; ++i) {
-        const auto [by_a, by_b] = iou_gradients(a, boxes.columns[i], kind, eps, upstream(i));
-        add_corners(by_row, by_a);
-        add_corners(by_column[i], by_b);
-      }
+      by_row = add_tiny_row(problem, boxes, row, upstream, by_column);
     }
-    const BoxLanes<T> folded = fold_gradient(a, by_row, kind);
     constexpr Reduction kSum = Reduction::Sum;
     write_box(row_grads, tile.batch * problem.rows + tile.first_row + row,
-              Box<T>{reduce_lanes<kSum>(folded.x1), reduce_lanes<kSum>(folded.y1),
-                     reduce_lanes<kSum>(folded.x2), reduce_lanes<kSum>(folded.y2), 0, 0});
+              Box<T>{reduce_lanes<kSum>(by_row.x1), reduce_lanes<kSum>(by_row.y1),
+                     reduce_lanes<kSum>(by_row.x2), reduce_lanes<kSum>(by_row.y2), 0, 0});
   }
   for (int i = 0; i < vectors; ++i) {
     store_boxes<T>(column_grads, tile.batch * problem.columns + tile.first_column + i * kLanes<T>,
@@ -224,7 +245,9 @@ void iou_backward(const IouBackwardProblem& backward, Runtime& runtime) {
   const PartialGradients<T> rows(backward.grad1, problem.batch * problem.rows, tiles.across);
   const PartialGradients<T> columns(backward.grad2, problem.batch * problem.columns, tiles.down);
   tiles.for_each(problem, runtime, threads, [&](const IouTiles::Tile& tile) {
-    iou_backward_tile<T>(backward, tile, rows.part(tile.across), columns.part(tile.down));
+    const auto run =
+        problem.kind == IouKind::Plain ? iou_backward_tile<T, true> : iou_backward_tile<T, false>;
+    run(backward, tile, rows.part(tile.across), columns.part(tile.down));
   });
   rows.sum();
   columns.sum();

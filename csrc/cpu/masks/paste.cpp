@@ -18,7 +18,7 @@ constexpr double kPasteCyclesPerImagePixel = 1.0 / 16;
 
 // Taps rise with the pixel, so those that touch the mask are consecutive.
 template <class T>
-Span pixels_touching(const PasteAxis<T>& axis) {
+TORCHROI_INLINE Span pixels_touching(const PasteAxis<T>& axis) {
   Span pixels = axis.reach;
   while (!pixels.empty() && !axis.touches_mask(axis.tap(pixels.begin))) ++pixels.begin;
   while (!pixels.empty() && !axis.touches_mask(axis.tap(pixels.end - 1))) --pixels.end;
