@@ -13,9 +13,6 @@ using Entry = uint64_t;
 TORCHROI_INLINE uint32_t index_of(Entry entry) {
   return uint32_t(entry);
 }
-TORCHROI_INLINE uint32_t number_of(Entry entry) {
-  return index_of(entry);
-}
 TORCHROI_INLINE uint32_t key_of(Entry entry) {
   return uint32_t(entry >> 32);
 }
