@@ -36,6 +36,8 @@ def _unwrapped(owner: str, name: str, value: Any) -> Any:
 
 
 def as_float(owner: str, name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     value = _unwrapped(owner, name, value)
     if isinstance(value, Proxy):
         return value  # type: ignore[return-value]
@@ -82,11 +84,13 @@ def both_sides(owner: str, name: str, size: Any) -> tuple[Any, Any]:
 
 
 def as_pair(owner: str, name: str, size: Any) -> tuple[int, int]:
+    if type(size) is int:
+        return size, size
+    if type(size) is tuple and len(size) == 2 and type(size[0]) is type(size[1]) is int:
+        return size
     if isinstance(size, Proxy):
         return size  # type: ignore[return-value]
     height, width = both_sides(owner, name, size)
-    if type(height) is int and type(width) is int:
-        return height, width
     return as_int(owner, name, height), as_int(owner, name, width)
 
 

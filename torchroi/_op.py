@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from ._arguments import as_bool, as_float, as_floats, as_int, as_pair
 from ._tracing import call_with_traced_numbers
@@ -53,6 +55,7 @@ class Op:
     def __init__(self, name: str, onnx: Callable[..., Any] | None = None) -> None:
         self.name = name
         self.overload = getattr(torch.ops.torchroi, name).default
+        self.eager_call = self.overload.op
         self.onnx = onnx
         self.conversions = []
         self.thresholds = []
@@ -66,24 +69,29 @@ class Op:
                 self.thresholds.append(position)
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.jit.is_tracing():
-            return self._trace(list(arguments))
-        values = list(arguments)
+        values = [*arguments]
+        if is_tracing():
+            return self._trace(values)
         for position, name, plain_type, convert in self.conversions:
             value = values[position]
             if type(value) is not plain_type and value is not None:
                 values[position] = convert(self.name, name, value)
-        if torch.compiler.is_exporting():
-            if _in_onnx_export():
-                return self._in_onnx(values)
-            for position in self.thresholds:
-                values[position] = _finite(values[position])
+        if is_compiling():
+            return self._in_graph(values)
         try:
-            return self.overload(*values)
+            return self.eager_call(*values)
         except TypeError:
             # Unrelated tensor subclasses, such as an image and its boxes, each decline the call.
             with torch._C.DisableTorchFunctionSubclass():
-                return self.overload(*values)
+                return self.eager_call(*values)
+
+    def _in_graph(self, values: list[Any]) -> Any:
+        if exporting_to_onnx():
+            return self._in_onnx(values)
+        if torch.compiler.is_exporting():
+            for position in self.thresholds:
+                values[position] = _finite(values[position])
+        return self.overload(*values)
 
     def _in_onnx(self, values: list[Any]) -> Any:
         if self.onnx is None:

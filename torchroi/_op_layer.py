@@ -98,7 +98,13 @@ def build(sources: Path, folder: Path) -> Path:
     cpp_extension.load(
         library.stem,
         [str(write_unity_file(sources, folder))],
-        extra_cflags=["-O2", "-DAT_PER_OPERATOR_HEADERS", *CXX_FLAGS, *["-Werror"] * STRICT],
+        extra_cflags=[
+            "-O2",
+            "-DNDEBUG",
+            "-DAT_PER_OPERATOR_HEADERS",
+            *CXX_FLAGS,
+            *["-Werror"] * STRICT,
+        ],
         extra_include_paths=[str(sources)],
         extra_ldflags=[shlex.quote(str(COMPILED.absolute() / "kernels.o")), *link_flags],
         build_directory=str(folder.absolute()),

@@ -4,6 +4,7 @@ namespace torchroi {
 
 Tensors tensors_in(ValuesRef values) {
   Tensors tensors;
+  tensors.reserve(values.size());
   for (const c10::IValue& value : values) {
     if (value.isTensor()) tensors.push_back(value.toTensor());
     if (!value.isTensorList()) continue;
@@ -12,15 +13,18 @@ Tensors tensors_in(ValuesRef values) {
   return tensors;
 }
 
+static void replace_tensors(c10::IValue* value, c10::IValue* end, const Tensors& tensors) {
+  for (auto next = tensors.begin(); value != end; ++value) {
+    if (value->isTensor()) *value = *next++;
+    if (!value->isTensorList()) continue;
+    const auto first = std::exchange(next, next + value->toListRef().size());
+    *value = Tensors(first, next);
+  }
+}
+
 Values with_tensors(ValuesRef values, const Tensors& tensors) {
   Values replaced = values.vec();
-  auto next = tensors.begin();
-  for (c10::IValue& value : replaced) {
-    if (value.isTensor()) value = *next++;
-    if (!value.isTensorList()) continue;
-    const auto first = std::exchange(next, next + value.toListRef().size());
-    value = Tensors(first, next);
-  }
+  replace_tensors(replaced.data(), replaced.data() + replaced.size(), tensors);
   return replaced;
 }
 
@@ -28,8 +32,8 @@ Arguments::Arguments(Entries entries) {
   for (const auto& [name, value] : entries) set(name, value);
 }
 
-Arguments::Arguments(const c10::FunctionSchema& schema, ValuesRef values) : values_(values.vec()) {
-  names_.reserve(values.size());
+Arguments::Arguments(const c10::FunctionSchema& schema, ValuesRef values)
+    : values_(values.begin(), values.end()) {
   for (const c10::Argument& argument : schema.arguments()) names_.push_back(argument.name());
 }
 
@@ -69,21 +73,17 @@ Arguments Arguments::with(Entries entries) const {
   return result;
 }
 
-Arguments Arguments::without(std::string_view name) const {
-  return with({{name, c10::IValue()}});
-}
-
 Arguments Arguments::with_all_tensors(const Tensors& tensors) const {
-  Arguments result;
-  result.names_ = names_;
-  result.values_ = with_tensors(values_, tensors);
+  Arguments result = *this;
+  replace_tensors(result.values_.begin(), result.values_.end(), tensors);
   return result;
 }
 
-std::vector<std::string_view> Arguments::tensor_names() const {
-  std::vector<std::string_view> names;
+Names Arguments::tensor_names() const {
+  Names names;
   for (size_t i = 0; i < values_.size(); ++i) {
-    names.insert(names.end(), tensors_in(values_[i]).size(), names_[i]);
+    if (values_[i].isTensor()) names.push_back(names_[i]);
+    if (values_[i].isTensorList()) names.append(values_[i].toListRef().size(), names_[i]);
   }
   return names;
 }

@@ -10,6 +10,7 @@ namespace torchroi {
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 using Values = std::vector<c10::IValue>;
+using Names = c10::SmallVector<std::string_view, 16>;
 using ValuesRef = c10::ArrayRef<c10::IValue>;
 
 // The tensors among some values, with lists flattened.
@@ -36,17 +37,16 @@ class Arguments {
 
   void set(std::string_view name, c10::IValue value);
   Arguments with(Entries entries) const;
-  Arguments without(std::string_view name) const;
 
-  const Values& values() const { return values_; }
+  ValuesRef values() const { return values_; }
   Tensors all_tensors() const { return tensors_in(values_); }
   Arguments with_all_tensors(const Tensors& tensors) const;
   // For each of `all_tensors()`, the argument that it is, or is in.
-  std::vector<std::string_view> tensor_names() const;
+  Names tensor_names() const;
 
  private:
-  std::vector<std::string_view> names_;
-  Values values_;
+  Names names_;
+  c10::SmallVector<c10::IValue, 16> values_;
 };
 
 }  // namespace torchroi

@@ -2,6 +2,7 @@
 // Node, set the tangents. That form alone serves torch.func, forward mode and compiled autograd.
 #include "core/autograd.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/function.h>
@@ -14,7 +15,6 @@ namespace {
 
 namespace compiled = torch::dynamo::autograd;
 using torch::autograd::isFwGradDefined;
-using Names = std::vector<std::string_view>;
 
 // Without a derivative, `name` is the message to raise.
 struct Rule {
@@ -48,6 +48,7 @@ class Backward final : public torch::autograd::Node {
 
   void save(Names inputs, const Arguments& saved) {
     const Tensors tensors = saved.all_tensors();
+    tensors_.reserve(tensors.size());
     for (const Tensor& tensor : tensors) tensors_.emplace_back(tensor, /*is_output=*/false);
     constants_ = saved.with_all_tensors(Tensors(tensors.size()));
     inputs_ = std::move(inputs);
@@ -201,6 +202,12 @@ torch::CppFunction no_derivative(const char* message) {
 
 bool any_defined(const Tensors& tensors) {
   return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& t) { return t.defined(); });
+}
+
+bool can_skip_autograd(at::TensorList inputs) {
+  return std::none_of(inputs.begin(), inputs.end(), [](const Tensor& input) {
+    return !input.defined() || at::isTensorSubclassLike(input) || needs_derivative({input});
+  });
 }
 
 bool needs_derivative(std::initializer_list<Tensor> inputs) {

@@ -9,7 +9,7 @@ namespace torchroi {
 
 // The tensor arguments whose gradients are wanted. A list counts if any of its tensors does.
 struct Needs {
-  std::vector<std::string_view> names;
+  Names names;
 
   bool operator()(std::string_view name) const {
     return std::find(names.begin(), names.end(), name) != names.end();
@@ -41,5 +41,9 @@ bool any_defined(const Tensors& tensors);
 
 // Whether autograd would differentiate an op on these inputs, in either direction.
 bool needs_derivative(std::initializer_list<Tensor> inputs);
+
+// Whether a call on these tensors can skip autograd: none needs a derivative, and none wraps
+// another, as under vmap, that might.
+bool can_skip_autograd(at::TensorList inputs);
 
 }  // namespace torchroi

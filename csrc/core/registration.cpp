@@ -37,7 +37,7 @@ void loop_over_legacy_batch(const c10::OperatorHandle& op, Values* stack) {
 void run_on_host(const c10::OperatorHandle& op, Values* stack) {
   const Arguments arguments(op.schema(), torch::jit::last(*stack, op.schema().arguments().size()));
   const Tensors tensors = arguments.all_tensors();
-  const std::vector<std::string_view> names = arguments.tensor_names();
+  const Names names = arguments.tensor_names();
   for (size_t i = 1; i < tensors.size(); ++i) {
     TORCH_CHECK(tensors[i].device() == tensors[0].device(), op.schema().name(), ": ", names[i],
                 " must be on the same device as ", names[0], " (", tensors[0].device(), "), got ",

@@ -1,6 +1,7 @@
 #include "core/tensors.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_native.h>
 #include <sys/mman.h>
 
 #include <cmath>
@@ -43,8 +44,11 @@ DType dtype_of(at::ScalarType dtype) {
 
 Tensor new_output(c10::SymIntArrayRef sizes, const Tensor& like, at::ScalarType dtype,
                   at::MemoryFormat format) {
-  Tensor output = at::empty_symint(sizes, like.options().dtype(dtype), format);
-  if (output.is_cpu()) advise_huge_pages(output);
+  if (!like.is_cpu()) return at::empty_symint(sizes, like.options().dtype(dtype), format);
+  // Going through the dispatcher again would be a tenth of a small call's time.
+  Tensor output = at::native::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype, at::kStrided,
+                                        at::kCPU, /*pin_memory=*/false, format);
+  advise_huge_pages(output);
   return output;
 }
 

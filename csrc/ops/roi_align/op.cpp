@@ -1,4 +1,5 @@
 // roi_align, multiscale_roi_align and crop_masks, which are all cases of `_roi_align`.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/eye.h>
 
@@ -157,6 +158,9 @@ Tensor call_align(at::TensorList features, const Tensor& rois, at::ScalarType dt
   static const auto kernel = c10::Dispatcher::singleton()
                                  .findSchemaOrThrow("torchroi::_roi_align", "")
                                  .typed<decltype(align)>();
+  // Autograd boxes the arguments, which is a third of a small call's time.
+  std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd;
+  if (can_skip_autograd(features) && can_skip_autograd(rois)) below_autograd.emplace();
   return kernel.call(features, rois, int64_t(dtype), TORCHROI_ALIGN_ARGUMENTS);
 }
 

@@ -33,11 +33,12 @@ Arguments box_gradient(const Arguments& saved, const Needs& needs) {
 
 Arguments save(const Arguments& arguments, const Tensors& outputs, const Needs&) {
   const Tensor input = arguments.tensor("input");
-  return arguments.without("input").with({{"argmax", outputs[1]},
-                                          {"images", input.sym_size(0)},
-                                          {"height", input.sym_size(2)},
-                                          {"width", input.sym_size(3)},
-                                          {"channels_last", is_channels_last(input)}});
+  return arguments.with({{"input", {}},
+                         {"argmax", outputs[1]},
+                         {"images", input.sym_size(0)},
+                         {"height", input.sym_size(2)},
+                         {"width", input.sym_size(3)},
+                         {"channels_last", is_channels_last(input)}});
 }
 
 Arguments gradients(const Arguments& saved, const Tensors& grads, const Needs& needs) {
@@ -54,7 +55,7 @@ Tensors tangent(const Arguments& arguments, const Tensors& outputs, const Argume
 }
 
 Arguments save_places(const Arguments& arguments, const Tensors&, const Needs&) {
-  return arguments.without("grad");
+  return arguments.with({{"grad", {}}});
 }
 
 Arguments backward_gradients(const Arguments& saved, const Tensors& grads, const Needs& needs) {

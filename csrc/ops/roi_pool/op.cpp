@@ -42,11 +42,14 @@ Tensor roi_pool(const Tensor& input, const Tensor& boxes, c10::SymIntArrayRef ou
 // The argmax is as large as the output, so it is made only for a derivative.
 Tensor roi_pool_autograd(const Tensor& input, const Tensor& boxes, c10::SymIntArrayRef output_size,
                          double spatial_scale) {
-  Values arguments{input, boxes, output_size, spatial_scale};
-  if (needs_derivative({input, boxes}))
-    return TORCHROI_OP(_roi_pool_with_argmax).call(std::move(arguments))[0];
+  if (needs_derivative({input, boxes})) {
+    return TORCHROI_OP(_roi_pool_with_argmax).call({input, boxes, output_size, spatial_scale})[0];
+  }
+  static const auto kernel = c10::Dispatcher::singleton()
+                                 .findSchemaOrThrow("torchroi::roi_pool", "")
+                                 .typed<decltype(roi_pool)>();
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return TORCHROI_OP(roi_pool).call(std::move(arguments))[0];
+  return kernel.call(input, boxes, output_size, spatial_scale);
 }
 
 Tensor pool_backward(const Tensor& grad, const Tensor& rois, const Tensor& argmax,
