@@ -234,7 +234,7 @@ def _fake_picks(boxes: Tensor, scores: Tensor, *_: Any, **__: Any) -> tuple[Tens
 
 def _refuse_vmap(op: Any, *_: Any) -> None:
     raise RuntimeError(
-        f"{op.__name__}: the result's length depends on the data, so it cannot be used under "
+        f"{op.overloadpacket.__name__}: the result's length depends on the data, so it cannot be used under "
         "vmap; use padded_nms"
     )
 

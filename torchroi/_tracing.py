@@ -18,8 +18,10 @@ Conversion = Callable[[str, str, Any], Any]
 
 # A trace points into the unit that it calls, so every unit must stay alive.
 @functools.cache
-def _compiled(source: str) -> Any:
-    return torch.jit.CompilationUnit(source)
+def _compiled(source: str) -> tuple[Any, Any]:
+    """The unit, and its function under the qualified name that a saved trace needs."""
+    unit = torch.jit.CompilationUnit(source)
+    return unit, unit.create_function("__torch__.call", unit.call.graph)
 
 
 def call_with_traced_numbers(
@@ -55,4 +57,5 @@ def call_with_traced_numbers(
     ]
     parameters = ", ".join(f"tensor{number}" for number in range(len(tensors)))
     source = f"def call({parameters}):\n  return torch.ops.torchroi.{op}({', '.join(arguments)})\n"
-    return _compiled(source).call(*tensors)
+    _, call = _compiled(source)
+    return call(*tensors)

@@ -2,12 +2,17 @@
 
 namespace torchroi {
 
+// IValue::isTensorList compares types, which is slow for every list of numbers that it turns down.
+static bool lists_tensors(const c10::IValue& value) {
+  return value.isList() && !value.toListRef().empty() && value.toListRef()[0].isTensor();
+}
+
 Tensors tensors_in(ValuesRef values) {
   Tensors tensors;
   tensors.reserve(values.size());
   for (const c10::IValue& value : values) {
     if (value.isTensor()) tensors.push_back(value.toTensor());
-    if (!value.isTensorList()) continue;
+    if (!lists_tensors(value)) continue;
     for (const c10::IValue& item : value.toListRef()) tensors.push_back(item.toTensor());
   }
   return tensors;
@@ -16,7 +21,7 @@ Tensors tensors_in(ValuesRef values) {
 static void replace_tensors(c10::IValue* value, c10::IValue* end, const Tensors& tensors) {
   for (auto next = tensors.begin(); value != end; ++value) {
     if (value->isTensor()) *value = *next++;
-    if (!value->isTensorList()) continue;
+    if (!lists_tensors(*value)) continue;
     const auto first = std::exchange(next, next + value->toListRef().size());
     *value = Tensors(first, next);
   }
@@ -83,7 +88,7 @@ Names Arguments::tensor_names() const {
   Names names;
   for (size_t i = 0; i < values_.size(); ++i) {
     if (values_[i].isTensor()) names.push_back(names_[i]);
-    if (values_[i].isTensorList()) names.append(values_[i].toListRef().size(), names_[i]);
+    if (lists_tensors(values_[i])) names.append(values_[i].toListRef().size(), names_[i]);
   }
   return names;
 }
