@@ -132,7 +132,8 @@ bool run_block(unsigned threads, size_t shared_bytes) {
 }
 
 void check_limits(const cudaLaunchConfig_t& config) {
-  const dim3 grid = config.gridDim, block = config.blockDim;
+  const dim3 grid = config.gridDim;
+  const dim3 block = config.blockDim;
   if (grid.x == 0 || grid.x > INT32_MAX || grid.y * grid.z != 1) failure = "bad grid size";
   if (block.x == 0 || block.x > kMostThreads || block.x % kWarp || block.y * block.z != 1)
     failure = "bad block size";
