@@ -43,7 +43,7 @@ def as_float(owner: str, name: str, value: Any) -> float:
         return value  # type: ignore[return-value]
     if not isinstance(value, (int, float, SymInt, SymFloat, Real)):
         raise TypeError(f"{owner}: {name} must be a number, got {value!r}")
-    return torch.sym_float(value)
+    return torch.sym_float(value)  # type: ignore[return-value]
 
 
 def as_int(owner: str, name: str, value: Any) -> int:

@@ -234,8 +234,8 @@ def _fake_picks(boxes: Tensor, scores: Tensor, *_: Any, **__: Any) -> tuple[Tens
 
 def _refuse_vmap(op: Any, *_: Any) -> None:
     raise RuntimeError(
-        f"{op.overloadpacket.__name__}: the result's length depends on the data, so it cannot be used under "
-        "vmap; use padded_nms"
+        f"{op.overloadpacket.__name__}: the result's length depends on the data, so it cannot be "
+        "used under vmap; use padded_nms"
     )
 
 
