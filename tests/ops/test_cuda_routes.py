@@ -57,6 +57,18 @@ def test_forward_pooling_gives_the_same_bits_on_every_route(device, op, layout, 
     assert_identical(forced_result, pool(maps))
 
 
+@pytest.mark.parametrize("op", ["roi_align", "roi_pool"])
+def test_a_tile_whose_bin_rows_take_several_pages_of_taps(device, op):
+    maps = inputs.features(1, 4, 600, 6)
+    rois = torch.tensor([[0.0, 0, 0, 5, 599]])
+    with taking({"pool_small_tiles": False}):
+        assert_same_function(
+            lambda x: on(device, getattr(torchroi, op))(x, rois, (6, 2)),
+            lambda x: getattr(reference, op)(x, rois, (6, 2)),
+            maps,
+        )
+
+
 @every_way(BACKWARD_POOLING)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("count", [1, 40])
