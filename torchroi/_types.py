@@ -5,17 +5,13 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-__all__ = ["BoxFormat", "BroadcastingList2", "DecayMethod", "IntOrPair", "IouKind"]
+__all__ = ["BoxFormat", "BroadcastingList2", "DecayMethod", "IouKind"]
 
 # TorchScript knows this annotation by its name: one value, or a pair.
 if TYPE_CHECKING:
     type BroadcastingList2[T] = T | Sequence[T]
-    type IntOrPair = BroadcastingList2[int]
 else:
     from torch.jit.annotations import BroadcastingList2
-
-    # What such an argument has become, for functions that TorchScript sees but does not compile.
-    IntOrPair = list[int]
 
 # TorchScript cannot read a Literal, so where torch has it these are plain strings at run time.
 if TYPE_CHECKING or not hasattr(torch.jit, "script"):
